@@ -1,0 +1,50 @@
+{{- if .Values.serviceAccount.create -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "gpuward.serviceAccountName" . | quote }}
+  namespace: {{ include "gpuward.namespace" . | quote }}
+  labels: {{- include "gpuward.labels" . | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "gpuward.fullname" . }}
+  labels: {{- include "gpuward.labels" . | nindent 4 }}
+rules:
+  # The Node owns its slices.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  # Prepare reads a claim, and the sweep looks for claims that are gone.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, list]
+  # The admission policy narrows the writes to the plugin's own node and driver.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, create, update, delete]
+  {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "gpuward.fullname" . }}
+  labels: {{- include "gpuward.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "gpuward.fullname" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "gpuward.serviceAccountName" . | quote }}
+    namespace: {{ include "gpuward.namespace" . | quote }}

@@ -1,0 +1,115 @@
+# docs/helm-values.md describes every value.
+
+image:
+  # Required: where you pushed the result of `make image`.
+  repository: ""
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+nameOverride: ""
+fullnameOverride: ""
+namespaceOverride: ""
+selectorLabelsOverride: {}
+
+# Paths on the node. With "/", the driver roots of a host install, the GPU Operator, GKE and
+# Talos are all tried.
+nvidiaDriverRoot: /
+nvidiaCDIHookPath: ""
+kubeletRoot: /var/lib/kubelet
+cdiRoot: /var/run/cdi
+
+health:
+  # enforce, observe or "off".
+  monitoring: enforce
+  # auto, taint or withhold.
+  fenceMode: auto
+  additionalXidsToIgnore: []
+  additionalXidsToFence: []
+  fenceUnknownXids: false
+  waitForFabric: true
+  # Durations such as 30s. An empty one leaves the plugin's default.
+  probeInterval: ""
+  hangTimeout: ""
+  driverGracePeriod: ""
+  recoveryDelay: ""
+
+featureGates: {}
+logVerbosity: 0
+
+deviceClasses:
+  # Set to false while another release owns gpu.nvidia.com and mig.nvidia.com.
+  create: true
+
+admissionPolicy:
+  create: true
+
+resourceQuota:
+  # GKE refuses critical pods in a namespace that has no quota for them; auto creates one there.
+  create: auto
+
+gpuOperator:
+  # Run only where nvidia.com/gpu.deploy.dra-driver is "true", so that the GPU Operator can take
+  # the plugin off a node while it replaces the driver.
+  followDeployLabel: false
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+kubeletPlugin:
+  priorityClassName: system-node-critical
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A pod that never becomes Ready counts against this for ever. From three nodes up, 34%
+      # leaves room for one dead node.
+      maxUnavailable: 34%
+      # Two plugins cannot serve one node.
+      maxSurge: 0
+  podAnnotations: {}
+  podLabels: {}
+  podSecurityContext: {}
+  nodeSelector: {}
+  # A GPU pod can neither start nor finish terminating without the plugin, so the plugin
+  # tolerates whatever a GPU pod might.
+  tolerations:
+    - operator: Exists
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms:
+          # The GPU Operator, or set by hand.
+          - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+          # Node Feature Discovery.
+          - matchExpressions: [{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}]
+          - matchExpressions: [{key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}]
+          - matchExpressions: [{key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}]
+          - matchExpressions: [{key: feature.node.kubernetes.io/cpu-model.vendor_id, operator: In, values: [NVIDIA]}]
+          # GKE, EKS and AKS.
+          - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+          - matchExpressions: [{key: k8s.amazonaws.com/accelerator, operator: Exists}]
+          - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}]
+          - matchExpressions: [{key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}]
+  # Empty means plugins_registry and plugins under kubeletRoot.
+  kubeletRegistrarDirectoryPath: ""
+  kubeletPluginsDirectoryPath: ""
+  metrics:
+    enabled: true
+    gpuHttpEndpoint: ":8080"
+    metricsPath: /metrics
+  containers:
+    gpus:
+      args: []
+      # A variable named here replaces the chart's own.
+      env: []
+      # No limits: a throttled or killed plugin holds up every GPU pod on its node.
+      resources:
+        requests:
+          cpu: 50m
+          memory: 128Mi
+      securityContext:
+        privileged: true
+        readOnlyRootFilesystem: true
+      healthcheckPort: 51516
