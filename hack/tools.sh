@@ -68,7 +68,11 @@ from_module() {
     done
     ;;
   containerd) tags=no_btrfs,no_devmapper,no_zfs,no_tracing gcflags="-N -l $gcflags" ;; # Unoptimised, it builds in half the time.
-  runc) cgo=1 ;;
+  runc)
+    # The kubelet asks for seccomp in every pod's sandbox.
+    cgo=1 tags=seccomp
+    pkg-config --exists libseccomp || die "building runc needs pkg-config and libseccomp's headers (libseccomp-dev on Debian)"
+    ;;
   esac
   say "Building ${entry##*/} from Go modules (about $minutes min on two cores, once)."
   CGO_ENABLED=$cgo GOWORK=off go -C "$hack/tools/$tool" build -buildvcs=false \

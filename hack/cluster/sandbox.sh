@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154 # cluster.sh sets dir and self.
+# shellcheck shell=bash disable=SC2154,SC2034 # cluster.sh sets dir and self, and components.sh reads the addresses.
 # The sandbox keeps a kubelet and its containers apart from the host: it has its own processes, mounts, network, host name
 # and cgroups. When its first process dies, the kernel removes all of them but the cgroups.
 

@@ -1,0 +1,155 @@
+version: "2"
+
+run:
+  allow-parallel-runners: true
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/gpuward/gpuward]
+
+linters:
+  default: standard
+  enable:
+    - bidichk
+    - bodyclose
+    - copyloopvar
+    - depguard
+    - durationcheck
+    - errname
+    - errorlint
+    - exhaustive
+    - gocheckcompilerdirectives
+    - gochecknoinits
+    - gocritic
+    - godox
+    - intrange
+    - loggercheck
+    - makezero
+    - misspell
+    - modernize
+    - nilerr
+    - nilnesserr
+    - nolintlint
+    - nosprintfhostport
+    - reassign
+    - revive
+    - unconvert
+    - unparam
+    - usestdlibvars
+    - wastedassign
+
+  exclusions:
+    # Closing a file, removing one and printing may go unchecked.
+    presets: [std-error-handling]
+
+  settings:
+    exhaustive:
+      default-signifies-exhaustive: true
+    govet:
+      enable: [nilness, unusedwrite]
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    revive:
+      enable-default-rules: true
+      rules:
+        - name: context-as-argument
+          arguments: [{allowTypesBefore: "*testing.T,*testing.B,testing.TB"}]
+
+    # Imports point down only:
+    #
+    #   cli → plugin → {monitor, prepare, publish, report, control} → {state, checkpoint, worker, hardware, cdi, kmsg} → health → gpu
+    #
+    # Anyone may import the leaves: internal/host, internal/atomicfile, internal/version and pkg/api.
+    # Tests may reach across layers, to set a scene.
+    depguard:
+      rules:
+        leaves:
+          list-mode: lax
+          files: ["**/internal/host/**", "**/internal/atomicfile/**", "**/internal/version/**", "**/internal/gpu/**", "!$test"]
+          deny: &upward
+            - {pkg: github.com/gpuward/gpuward/internal, desc: imports point down only}
+          allow:
+            - &atomicfile github.com/gpuward/gpuward/internal/atomicfile
+            - &host github.com/gpuward/gpuward/internal/host
+            - &version github.com/gpuward/gpuward/internal/version
+        health:
+          list-mode: lax
+          files: ["**/internal/health/**", "!$test"]
+          deny: *upward
+          allow:
+            - *atomicfile
+            - *host
+            - *version
+            - &gpu github.com/gpuward/gpuward/internal/gpu
+        foundations:
+          list-mode: lax
+          files:
+            - "**/internal/state/**"
+            - "**/internal/checkpoint/**"
+            - "**/internal/worker/**"
+            - "**/internal/hardware/**"
+            - "**/internal/cdi/**"
+            - "**/internal/kmsg/**"
+            - "!$test"
+          deny:
+            - {pkg: github.com/gpuward/gpuward/internal/cli, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/control, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/kubectl, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/monitor, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/plugin, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/prepare, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/publish, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/report, desc: imports point down only}
+        services:
+          list-mode: lax
+          files:
+            - "**/internal/monitor/**"
+            - "**/internal/prepare/**"
+            - "**/internal/publish/**"
+            - "**/internal/report/**"
+            - "**/internal/control/**"
+            - "!$test"
+          deny:
+            - {pkg: github.com/gpuward/gpuward/internal, desc: "the services meet in state, and reach NVML through the worker"}
+          allow:
+            - *atomicfile
+            - *host
+            - *version
+            - *gpu
+            - github.com/gpuward/gpuward/internal/cdi
+            - github.com/gpuward/gpuward/internal/checkpoint
+            - github.com/gpuward/gpuward/internal/health
+            - github.com/gpuward/gpuward/internal/kmsg
+            - github.com/gpuward/gpuward/internal/state
+            - github.com/gpuward/gpuward/internal/worker
+        plugin:
+          files: ["**/internal/plugin/**", "!$test"]
+          deny:
+            - {pkg: github.com/gpuward/gpuward/internal/cli, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/kubectl, desc: imports point down only}
+        public-api:
+          files: ["**/pkg/api/**", "!$test"]
+          deny: *upward
+        plain-values:
+          files: ["**/internal/gpu/**", "**/internal/health/**", "**/internal/state/**", "**/internal/checkpoint/**"]
+          deny:
+            - {pkg: k8s.io/api/, desc: the core and the stored formats use no Kubernetes API types}
+            - {pkg: k8s.io/apimachinery/pkg/apis, desc: the core and the stored formats use no Kubernetes API types}
+            - {pkg: k8s.io/client-go, desc: the core and the stored formats use no Kubernetes API types}
+        nvidia:
+          files: ["$all", "!**/internal/hardware/**", "!**/internal/cdi/**", "!${base-path}/test/**"]
+          deny:
+            - {pkg: github.com/NVIDIA/go-nvml, desc: only internal/hardware and internal/cdi use NVIDIA's libraries}
+            - {pkg: github.com/NVIDIA/go-nvlib, desc: only internal/hardware and internal/cdi use NVIDIA's libraries}
+            - {pkg: github.com/NVIDIA/nvidia-container-toolkit, desc: only internal/hardware and internal/cdi use NVIDIA's libraries}
+        shipped:
+          files: ["$all", "!$test", "!${base-path}/test/**", "!**/cmd/gpusim/**"]
+          deny:
+            - {pkg: github.com/gpuward/gpuward/test, desc: no shipped binary holds the simulator or other test code}
