@@ -1,0 +1,253 @@
+package sim
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+)
+
+// GPU is the state of one card. Update changes it.
+type GPU struct {
+	UUID, Serial, Name string
+	PCI                string // As sysfs spells it: 0000:1a:00.0.
+	Minor              int
+	NUMANode           int
+	VMBus              bool // Its sysfs path is that of a Hyper-V guest.
+
+	KernelDriver      string // "nvidia", "vfio-pci" or none. NVML lists only GPUs bound to the first.
+	HiddenFromNVML    bool   // Later GPUs move up one index, and old handles answer GPU_IS_LOST.
+	HiddenFromSysfs   bool
+	NoDeviceNode      bool
+	NoCapabilityNodes bool // Of its MIG instances.
+
+	EventTypes uint64      // The supported ones. With none, registering answers NOT_SUPPORTED.
+	FieldError nvml.Return // The return code of each field of nvmlDeviceGetFieldValues.
+
+	FabricState, FabricHealth uint8 // nvml.GPU_FABRIC_STATE_* and nvml.GPU_FABRIC_HEALTH_SUMMARY_*.
+	FabricStatus              nvml.Return
+
+	// These last for the life of the card.
+	RemapFailed           bool
+	RemappedRows          int
+	RetiredPages          int
+	SRAMThresholdExceeded bool
+	AggregateECC          ECCCounts
+	MIGMode               bool
+
+	// A reboot clears these.
+	Lost            bool // NVML still counts it, and every call on it answers GPU_IS_LOST.
+	WaitReportsLost bool // While it is lost, so does every wait on an empty event set that it is registered with.
+	Processes       []Process
+
+	// A reset clears these too, but for a recovery action that asks for a reboot.
+	RecoveryAction    nvml.DeviceGpuRecoveryAction
+	RemapPending      bool
+	RetirementPending bool
+	VolatileECC       ECCCounts
+	ClockReasons      uint64 // nvml.ClocksEventReason* and nvml.ClocksThrottleReason* bits.
+	ComputeMode       nvml.ComputeMode
+	TimeSlice         int // From 0 to 3, as nvidia-smi sets it.
+}
+
+// ECCCounts are numbers of memory errors.
+type ECCCounts struct{ Corrected, Uncorrected uint64 }
+
+// A Process holds a GPU, or the MIG device with the IDs GI and CI where the GPU is in MIG mode.
+type Process struct {
+	PID    int
+	Kind   ProcessKind
+	GI, CI int
+}
+
+// ProcessKind says which of NVML's lists shows a process.
+type ProcessKind int
+
+// The kinds of process.
+const (
+	Compute ProcessKind = iota
+	Graphics
+	MPS
+)
+
+type card struct {
+	GPU
+	slot      int
+	handle    handle
+	instances []*gpuInstance
+
+	resets      int  // Tells a delayed recovery action that its cause is gone.
+	gspTimeouts int  // Since the last reset.
+	introduced  bool // The kernel log has its UUID.
+}
+
+func (g *card) listed() bool { return g.KernelDriver == nvidiaDriver && !g.HiddenFromNVML }
+
+// enumerate returns the GPUs by NVML index.
+func (m *Machine) enumerate() []*card {
+	return slices.DeleteFunc(slices.Clone(m.gpus), func(g *card) bool { return !g.listed() })
+}
+
+// GPUs returns a copy of each GPU's state, by slot.
+func (m *Machine) GPUs() []GPU {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	gpus := make([]GPU, len(m.gpus))
+	for slot, g := range m.gpus {
+		gpus[slot] = g.GPU
+		gpus[slot].Processes = slices.Clone(g.Processes)
+	}
+	return gpus
+}
+
+// Find returns the slot of the GPU with this NVML index, gpu-MINOR name, UUID or PCI address.
+// A GPU that NVML does not list has no index.
+func (m *Machine) Find(name string) (int, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	g := m.find(name)
+	if g == nil {
+		return 0, fmt.Errorf("no GPU %q among the machine's %d: give an index, a name, a UUID or a PCI address, "+
+			"such as 0, gpu-%d or %s", name, len(m.gpus), m.gpus[0].Minor, m.gpus[0].PCI)
+	}
+	return g.slot, nil
+}
+
+func (m *Machine) find(name string) *card {
+	name = strings.TrimSpace(name)
+	if index, err := strconv.Atoi(name); err == nil {
+		return at(m.enumerate(), index)
+	}
+	return first(m.gpus, func(g *card) bool {
+		return strings.EqualFold(name, g.UUID) || strings.EqualFold(name, fmt.Sprint("gpu-", g.Minor)) || g.isAt(name)
+	})
+}
+
+func (g *card) isAt(address string) bool {
+	domain, bus, device, ok := parsePCI(address)
+	return ok && g.PCI == fmt.Sprintf("%04x:%02x:%02x.0", domain, bus, device)
+}
+
+var pciAddress = regexp.MustCompile(`^(?:([[:xdigit:]]{1,8}):)?([[:xdigit:]]{1,2}):([[:xdigit:]]{1,2})(?:\.0)?$`)
+
+func parsePCI(address string) (domain, bus, device uint32, ok bool) {
+	parts := pciAddress.FindStringSubmatch(address)
+	if parts == nil {
+		return 0, 0, 0, false
+	}
+	hex := func(s string) uint32 {
+		n, _ := strconv.ParseUint(s, 16, 32) // The pattern lets only an empty domain fail, which is 0.
+		return uint32(n)
+	}
+	return hex(parts[1]), hex(parts[2]), hex(parts[3]), true
+}
+
+// onGPU adapts f for change or announce.
+func (m *Machine) onGPU(slot int, f func(*card) error) func() error {
+	return func() error {
+		g := at(m.gpus, slot)
+		if g == nil {
+			return fmt.Errorf("no GPU in slot %d: the machine has slots 0 to %d", slot, len(m.gpus)-1)
+		}
+		return f(g)
+	}
+}
+
+// Update changes a GPU's state without an event or a log line, except that the driver announces a new recovery
+// action. The function must not call the Machine.
+func (m *Machine) Update(slot int, change func(*GPU)) error {
+	return m.change(m.onGPU(slot, func(g *card) error {
+		was := g.RecoveryAction
+		change(&g.GPU)
+		if !g.MIGMode {
+			m.destroyInstances(g)
+		}
+		return m.announceRecoveryAction(g, was)
+	}))
+}
+
+// Lose makes a GPU stop answering, without an event or a log line. XID 79 does the same with both.
+func (m *Machine) Lose(slot int) error { return m.Update(slot, func(g *GPU) { g.Lost = true }) }
+
+// Remove takes a GPU out of NVML and sysfs, without an event or a log line.
+func (m *Machine) Remove(slot int) error {
+	return m.Update(slot, func(g *GPU) { g.HiddenFromNVML, g.HiddenFromSysfs = true, true })
+}
+
+// BindVFIO hands a GPU to vfio-pci, whatever sessions are open.
+func (m *Machine) BindVFIO(slot int) error {
+	return m.Update(slot, func(g *GPU) { g.KernelDriver = "vfio-pci" })
+}
+
+// Restore makes a GPU that was lost, hung, removed or bound to another driver answer again. Other faults stay.
+func (m *Machine) Restore(slot int) error {
+	return m.change(m.onGPU(slot, func(g *card) error {
+		if g.Lost && needsReboot(g.RecoveryAction) {
+			m.powerCycle(g) // It could not have come back otherwise.
+		}
+		g.Lost, g.HiddenFromNVML, g.HiddenFromSysfs, g.KernelDriver = false, false, false, nvidiaDriver
+		m.endHangs(g)
+		return nil
+	}))
+}
+
+// Replace puts a sound card with a new UUID in the slot. Handles of the old one answer GPU_IS_LOST.
+func (m *Machine) Replace(slot int) error {
+	return m.change(m.onGPU(slot, func(old *card) error {
+		m.repair(old)
+		old.HiddenFromNVML = true
+		g := m.newGPU(slot)
+		g.PCI, g.Minor, g.NUMANode, g.VMBus = old.PCI, old.Minor, old.NUMANode, old.VMBus
+		m.gpus[slot] = g
+		return nil
+	}))
+}
+
+// Reset resets a GPU as nvidia-smi does: see GPU for what that repairs. It also ends a hang and destroys MIG
+// instances. It fails for a lost GPU, and with ErrInUse.
+func (m *Machine) Reset(slot int) error { return m.change(m.onGPU(slot, m.reset)) }
+
+func (m *Machine) reset(g *card) error {
+	if g.Lost || !g.listed() || m.loaded == "" {
+		return fmt.Errorf("cannot reset GPU %s: the driver cannot reach it; restore it or reboot", g.PCI)
+	}
+	if err := m.idle(g); err != nil {
+		return fmt.Errorf("cannot reset GPU %s: %w", g.PCI, err)
+	}
+	was := g.RecoveryAction
+	m.repair(g)
+	return m.announceRecoveryAction(g, was)
+}
+
+func (m *Machine) repair(g *card) {
+	if !needsReboot(g.RecoveryAction) {
+		g.RecoveryAction = nvml.GPU_RECOVERY_ACTION_NONE
+	}
+	g.RemapPending, g.RetirementPending, g.VolatileECC, g.ClockReasons = false, false, ECCCounts{}, 0
+	g.ComputeMode, g.TimeSlice = nvml.COMPUTEMODE_DEFAULT, 0
+	g.gspTimeouts, g.introduced = 0, false
+	g.resets++
+	m.destroyInstances(g)
+	m.endHangs(g)
+}
+
+func (m *Machine) powerCycle(g *card) {
+	g.Lost, g.WaitReportsLost, g.Processes, g.RecoveryAction = false, false, nil, nvml.GPU_RECOVERY_ACTION_NONE
+	m.repair(g)
+}
+
+// at returns the element with index i, or nil.
+func at[T any](list []*T, i int) *T {
+	if i < 0 || i >= len(list) {
+		return nil
+	}
+	return list[i]
+}
+
+// first returns the first element that matches, or nil.
+func first[T any](list []*T, matches func(*T) bool) *T {
+	return at(list, slices.IndexFunc(list, matches))
+}

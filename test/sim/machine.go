@@ -1,0 +1,304 @@
+// Package sim simulates a Linux machine with NVIDIA GPUs.
+//
+// A Machine lays a directory out like the machine's root and answers the libnvidia-ml.so.1 in it, so an unmodified
+// program can load that library. The model follows nvml.h and NVIDIA's documents; docs/simulator.md lists what it
+// assumes where they are silent.
+//
+// Methods name a GPU by its slot: its position on the bus, from 0, which never changes. All are safe for concurrent
+// use, and their effect on NVML and on the files is complete when they return.
+package sim
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// Defaults for the zero values of Config.
+const (
+	DefaultProfile     = "h100x8"
+	DefaultLayout      = "host"
+	DefaultDriver      = "580.65.06"
+	DefaultRecoveryLag = 100 * time.Millisecond
+)
+
+const maxGPUs = 254 // Minors 254 and 255 belong to the driver's control nodes.
+
+// Config describes a machine as it starts.
+type Config struct {
+	Profile string // One of Profiles.
+	GPUs    int    // Overrides the profile's number of GPUs.
+	Seed    string // Machines with different seeds have different UUIDs.
+	Layout  string // One of Layouts.
+
+	// Driver is the driver's version. Those before 565 have no recovery action, and each lacks the symbols that
+	// came after it: 470.256.02 lacks all the optional ones.
+	Driver string
+	// MissingSymbols are further functions that the library lacks, such as "nvmlDeviceGetRemappedRows".
+	MissingSymbols []string
+	// RecoveryLag is the time from an XID to its recovery action. A negative one means none.
+	RecoveryLag time.Duration
+	// EnumerateAtInit makes each session keep the list of GPUs that it saw at nvmlInit.
+	EnumerateAtInit bool
+
+	NoDriver      bool // Until InstallDriver.
+	NoDeviceNodes bool // Until SetDeviceNodes.
+	NoKernelLog   bool // Until SetKernelLog.
+	NoSMI         bool
+}
+
+// A Machine is a running simulation.
+type Machine struct {
+	root      string
+	layout    layout
+	model     model
+	functions map[string]function
+	migMinors string
+	lock      *flock.Flock
+	stop      context.CancelFunc
+	serving   sync.WaitGroup
+
+	// mu makes each call and each change atomic. A call that waits releases it meanwhile.
+	mu      sync.Mutex
+	changed chan struct{} // Closed and replaced to wake the calls that wait.
+	closed  bool
+	config  Config
+	onDisk  tree
+	bootID  string
+	log     kernelLog
+
+	installed, loaded version // Of the files, and of the kernel module; empty if absent.
+	binaries          binaries
+
+	gpus       []*card // By slot.
+	cardsMade  int
+	objects    map[handle]object
+	lastHandle handle
+	sessions   map[uint64]*session // By process.
+	faults     []*activeFault
+
+	calls, inFlight map[string]int
+	setterCalls     int
+}
+
+// Start lays out a machine below root, creating it if need be, and serves it until Close.
+// It replaces what an earlier machine left there.
+func Start(root string, config Config) (*Machine, error) {
+	m, err := newMachine(root, config)
+	if err != nil {
+		return nil, err
+	}
+	if err := m.claimRoot(); err != nil {
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	m.stop = stop
+	if err := m.powerOn(ctx); err != nil {
+		return nil, errors.Join(err, m.Close())
+	}
+	return m, nil
+}
+
+func newMachine(root string, config Config) (*Machine, error) {
+	profile, err := choose("profile", cmp.Or(config.Profile, DefaultProfile), profiles())
+	if err != nil {
+		return nil, err
+	}
+	config.GPUs = cmp.Or(config.GPUs, profile.gpus)
+	config.Driver = cmp.Or(config.Driver, DefaultDriver)
+	config.RecoveryLag = cmp.Or(config.RecoveryLag, DefaultRecoveryLag)
+	if config.GPUs < 1 || config.GPUs > maxGPUs {
+		return nil, fmt.Errorf("a machine has 1 to %d GPUs, not %d", maxGPUs, config.GPUs)
+	}
+	m := &Machine{
+		config: config, model: profile.model, functions: functions(), migMinors: migMinors(config.GPUs),
+		changed: make(chan struct{}), objects: map[handle]object{}, sessions: map[uint64]*session{},
+		calls: map[string]int{}, inFlight: map[string]int{},
+	}
+	if m.layout, err = choose("layout", cmp.Or(config.Layout, DefaultLayout), layouts()); err != nil {
+		return nil, err
+	}
+	if root == "" {
+		return nil, errors.New("the machine needs a root directory")
+	}
+	if m.root, err = filepath.Abs(root); err != nil {
+		return nil, err
+	}
+	for slot := range config.GPUs {
+		g := m.newGPU(slot)
+		m.gpus = append(m.gpus, g)
+		if profile.mig != "" {
+			if err := m.fill(g, profile.mig); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if !config.NoDriver {
+		if m.binaries, err = m.buildDriver(version(config.Driver)); err != nil {
+			return nil, err
+		}
+		m.installed, m.loaded = version(config.Driver), version(config.Driver)
+	}
+	return m, nil
+}
+
+// claimRoot empties the directories that a machine owns. The lock file marks a root where that is safe.
+func (m *Machine) claimRoot() error {
+	owned := []string{"dev", "proc", "sys", "usr", "home/kubernetes", "run/nvidia"}
+	m.lock = flock.New(filepath.Join(m.root, ".gpusim.lock"))
+	if _, err := os.Stat(m.lock.Path()); err != nil {
+		for _, dir := range owned {
+			if _, err := os.Lstat(filepath.Join(m.root, dir)); err == nil {
+				return fmt.Errorf("%q holds a %s that the simulator did not make: use a new or empty directory", m.root, dir)
+			}
+		}
+	}
+	if err := os.MkdirAll(m.root, 0o755); err != nil {
+		return err
+	}
+	if locked, err := m.lock.TryLock(); err != nil {
+		return err
+	} else if !locked {
+		return fmt.Errorf("another simulator is serving %q", m.root)
+	}
+	for _, dir := range owned {
+		if err := os.RemoveAll(filepath.Join(m.root, dir)); err != nil {
+			return errors.Join(err, m.lock.Unlock())
+		}
+	}
+	return nil
+}
+
+func (m *Machine) powerOn(ctx context.Context) error {
+	return m.change(func() error {
+		for _, dir := range []string{m.layout.libDir(), m.layout.binDir()} {
+			if err := m.listen(ctx, filepath.Join(m.root, dir)); err != nil {
+				return err
+			}
+		}
+		m.bootID = hashedUUID(rand.Text())
+		return m.log.open(filepath.Join(m.root, "dev"), !m.config.NoKernelLog)
+	})
+}
+
+// Close stops the machine and leaves its files. NVML then answers DRIVER_NOT_LOADED, in hung calls too.
+func (m *Machine) Close() error {
+	m.mu.Lock()
+	wasClosed := m.closed
+	m.closed = true
+	m.mu.Unlock()
+	if wasClosed {
+		return nil
+	}
+	m.stop()
+	m.serving.Wait()
+	return errors.Join(m.log.close(), m.lock.Unlock())
+}
+
+// Root returns the absolute path of the machine's root.
+func (m *Machine) Root() string { return m.root }
+
+// Library returns the path of libnvidia-ml.so.1.
+func (m *Machine) Library() string {
+	return filepath.Join(m.root, m.layout.libDir(), "libnvidia-ml.so.1")
+}
+
+// Flags returns the arguments that point gpuward at this machine.
+func (m *Machine) Flags() []string {
+	driverRoot := filepath.Join(m.root, m.layout.driverRoot)
+	flags := []string{
+		"--nvidia-driver-root=" + driverRoot,
+		"--container-driver-root=" + driverRoot,
+		"--sysfs-root=" + filepath.Join(m.root, "sys"),
+		"--procfs-root=" + filepath.Join(m.root, "proc"),
+		"--kmsg-path=" + filepath.Join(m.root, "dev", "kmsg"),
+	}
+	if driverRoot != m.root {
+		flags = append(flags, "--host-root="+m.root)
+	}
+	return flags
+}
+
+// SetDeviceNodes creates or removes all the NVIDIA device nodes. NVML works without them.
+func (m *Machine) SetDeviceNodes(present bool) error {
+	return m.change(func() error {
+		m.config.NoDeviceNodes = !present
+		return nil
+	})
+}
+
+// Reboot starts the machine afresh with a new boot ID and an empty kernel log. It ends every NVML session, hang and
+// GPU process, destroys MIG instances, loads the installed driver, and repairs all but the lasting faults.
+func (m *Machine) Reboot() error { return m.RebootWith(func(int, *GPU) {}) }
+
+// RebootWith is Reboot with a change to each GPU while the machine is down, such as a new minor or UUID.
+func (m *Machine) RebootWith(change func(slot int, g *GPU)) error {
+	return m.change(func() error {
+		clear(m.sessions)
+		m.faults = slices.DeleteFunc(m.faults, func(f *activeFault) bool { return f.Hang })
+		m.bootID, m.loaded = hashedUUID(rand.Text()), m.installed
+		for slot, g := range m.gpus {
+			m.powerCycle(g)
+			change(slot, &g.GPU)
+		}
+		return m.log.restart()
+	})
+}
+
+// change applies f, wakes the calls that wait, and brings the files up to date.
+func (m *Machine) change(f func() error) error {
+	return m.announce(func() error {
+		if err := f(); err != nil {
+			return err
+		}
+		return m.syncFiles()
+	})
+}
+
+// announce is change for an f that leaves the files as they are.
+func (m *Machine) announce(f func() error) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closed {
+		return errors.New("the simulated machine is closed")
+	}
+	defer m.wake()
+	return f()
+}
+
+func (m *Machine) syncFiles() error {
+	old := m.onDisk
+	m.onDisk = m.files()
+	return m.onDisk.replace(m.root, old)
+}
+
+func (m *Machine) wake() {
+	close(m.changed)
+	m.changed = make(chan struct{})
+}
+
+// await releases the mutex until done holds or ctx ends, and reports whether done holds.
+func (m *Machine) await(ctx context.Context, done func() bool) bool {
+	for !done() {
+		if ctx.Err() != nil {
+			return false
+		}
+		changed := m.changed
+		m.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+		m.mu.Lock()
+	}
+	return true
+}
