@@ -13,7 +13,6 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/spf13/cobra"
 
 	"github.com/gpuward/gpuward/test/sim"
@@ -113,7 +112,7 @@ func (r request) run(m *sim.Machine) (output string, err error) {
 }
 
 func status(m *sim.Machine) (string, error) {
-	rows := "NAME\tPCI\tUUID\tMODEL\tSTATE\n"
+	rows := []byte("NAME\tPCI\tUUID\tMODEL\tSTATE\n")
 	for slot, g := range m.GPUs() {
 		state := "ok"
 		switch {
@@ -125,12 +124,12 @@ func status(m *sim.Machine) (string, error) {
 			state = "hung"
 		case g.RemapFailed:
 			state = "row remap failed"
-		case g.RecoveryAction == nvml.GPU_RECOVERY_ACTION_NODE_REBOOT:
+		case g.NeedsReboot():
 			state = "needs a reboot"
-		case g.RecoveryAction != nvml.GPU_RECOVERY_ACTION_NONE:
+		case g.NeedsReset():
 			state = "needs a reset"
 		}
-		rows += fmt.Sprintf("gpu-%d\t%s\t%s\t%s\t%s\n", g.Minor, g.PCI, g.UUID, g.Name, state)
+		rows = fmt.Appendf(rows, "gpu-%d\t%s\t%s\t%s\t%s\n", g.Minor, g.PCI, g.UUID, g.Name, state)
 	}
 	var table strings.Builder
 	w := tabwriter.NewWriter(&table, 0, 0, 2, ' ', 0)

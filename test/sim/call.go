@@ -210,7 +210,7 @@ func putText(c *call, i int, text string) nvml.Return {
 
 // putList answers with a count in argument i, and with the values in the next if they fit.
 func putList[T any](c *call, i int, values []T) nvml.Return {
-	put(c, i, uint32(len(values)))
+	*arg[uint32](c, i) = uint32(len(values))
 	room := array[T](c, i+1)
 	if len(room) < len(values) {
 		return nvml.ERROR_INSUFFICIENT_SIZE

@@ -53,6 +53,14 @@ type GPU struct {
 	TimeSlice         int // From 0 to 3, as nvidia-smi sets it.
 }
 
+// NeedsReset reports whether the recovery action is any but none.
+func (g GPU) NeedsReset() bool { return g.RecoveryAction != nvml.GPU_RECOVERY_ACTION_NONE }
+
+// NeedsReboot reports whether the recovery action is one that a reset does not clear.
+func (g GPU) NeedsReboot() bool {
+	return g.RecoveryAction == nvml.GPU_RECOVERY_ACTION_NODE_REBOOT || g.RecoveryAction == nvml.GPU_RECOVERY_ACTION_SYSTEM_REBOOT
+}
+
 // ECCCounts are numbers of memory errors.
 type ECCCounts struct{ Corrected, Uncorrected uint64 }
 
@@ -185,7 +193,7 @@ func (m *Machine) BindVFIO(slot int) error {
 // Restore makes a GPU that was lost, hung, removed or bound to another driver answer again. Other faults stay.
 func (m *Machine) Restore(slot int) error {
 	return m.change(m.onGPU(slot, func(g *card) error {
-		if g.Lost && needsReboot(g.RecoveryAction) {
+		if g.Lost && g.NeedsReboot() {
 			m.powerCycle(g) // It could not have come back otherwise.
 		}
 		g.Lost, g.HiddenFromNVML, g.HiddenFromSysfs, g.KernelDriver = false, false, false, nvidiaDriver
@@ -223,7 +231,7 @@ func (m *Machine) reset(g *card) error {
 }
 
 func (m *Machine) repair(g *card) {
-	if !needsReboot(g.RecoveryAction) {
+	if !g.NeedsReboot() {
 		g.RecoveryAction = nvml.GPU_RECOVERY_ACTION_NONE
 	}
 	g.RemapPending, g.RetirementPending, g.VolatileECC, g.ClockReasons = false, false, ECCCounts{}, 0

@@ -32,7 +32,7 @@ func TestMain(m *testing.M) {
 	ret := lib.Init()
 	fmt.Println(ret)
 	if set, _ := lib.EventSetCreate(); ret == nvml.SUCCESS {
-		set.Wait(uint32(patience.Milliseconds()))
+		fmt.Println(set.Wait(uint32(patience.Milliseconds())))
 	}
 }
 

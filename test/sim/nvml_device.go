@@ -31,7 +31,7 @@ func deviceFunctions() map[string]function {
 		"nvmlDeviceGetBrand":        on(gpuHandle, func(c *call) nvml.Return { return put(c, 1, nvml.BRAND_NVIDIA) }),
 		"nvmlDeviceGetArchitecture": on(gpuHandle, func(c *call) nvml.Return { return put(c, 1, c.model.architecture) }),
 		"nvmlDeviceGetCudaComputeCapability": on(gpuHandle, func(c *call) nvml.Return {
-			put(c, 1, c.model.capability[0])
+			*arg[int32](c, 1) = c.model.capability[0]
 			return put(c, 2, c.model.capability[1])
 		}),
 		"nvmlDeviceGetAddressingMode": on(gpuHandle, func(c *call) nvml.Return {

@@ -66,10 +66,10 @@ func remappedRows(c *call) nvml.Return {
 	if !c.model.remapsRows() || len(c.gpu.instances) > 0 {
 		return nvml.ERROR_NOT_SUPPORTED
 	}
-	put(c, 1, uint32(0))
-	put(c, 2, uint32(c.gpu.RemappedRows))
-	put(c, 3, flag(c.gpu.RemapPending))
-	return put(c, 4, flag(c.gpu.RemapFailed))
+	for i, value := range []uint32{0, uint32(c.gpu.RemappedRows), flag(c.gpu.RemapPending), flag(c.gpu.RemapFailed)} {
+		*arg[uint32](c, 1+i) = value
+	}
+	return nvml.SUCCESS
 }
 
 func retiredPages(c *call) nvml.Return {

@@ -24,7 +24,7 @@ func migFunctions() map[string]function {
 			if len(c.model.mig) == 0 {
 				return nvml.ERROR_NOT_SUPPORTED
 			}
-			put(c, 1, flag(c.gpu.MIGMode))
+			*arg[uint32](c, 1) = flag(c.gpu.MIGMode)
 			return put(c, 2, flag(c.gpu.MIGMode))
 		}),
 		"nvmlDeviceGetMaxMigDeviceCount": on(gpuHandle, func(c *call) nvml.Return {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
@@ -47,9 +48,12 @@ func (m *Machine) listen(ctx context.Context, dir string) error {
 	})
 	m.serving.Go(func() {
 		for ctx.Err() == nil {
-			if conn, err := listener.Accept(); err == nil {
-				m.serving.Go(func() { m.serve(ctx, conn) })
+			conn, err := listener.Accept()
+			if err != nil { // The machine closed, or descriptors ran out and the caller waits for one.
+				time.Sleep(time.Millisecond)
+				continue
 			}
+			m.serving.Go(func() { m.serve(ctx, conn) })
 		}
 	})
 	return os.Chmod(path, 0o666) // Like /dev/nvidiactl, it is open to every user.

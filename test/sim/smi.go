@@ -84,11 +84,11 @@ func (g *card) describe(index int) string {
 	if g.Lost {
 		return fmt.Sprintf("Unable to determine the device handle for GPU %s: GPU is lost\n", g.PCI)
 	}
-	text := fmt.Sprintf("GPU %d: %s (UUID: %s)\n", index, g.Name, g.UUID)
+	text := fmt.Appendf(nil, "GPU %d: %s (UUID: %s)\n", index, g.Name, g.UUID)
 	for i, mig := range g.migDevices() {
-		text += fmt.Sprintf("  MIG %-11s Device %2d: (UUID: %s)\n", mig.migName(), i, mig.uuid())
+		text = fmt.Appendf(text, "  MIG %-11s Device %2d: (UUID: %s)\n", mig.migName(), i, mig.uuid())
 	}
-	return text
+	return string(text)
 }
 
 func (s smiCommand) apply(m *Machine, g *card) nvml.Return {
@@ -121,6 +121,6 @@ func (s smiCommand) apply(m *Machine, g *card) nvml.Return {
 }
 
 func smiFailure(c *call, ret nvml.Return) nvml.Return {
-	putText(c, 1, fmt.Sprintf("NVIDIA-SMI has failed: %v\n", ret))
+	copy(c.args[1], fmt.Sprintf("NVIDIA-SMI has failed: %v\n\x00", ret))
 	return ret
 }

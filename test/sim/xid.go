@@ -41,6 +41,8 @@ const (
 	xidRecoveryAction = 154
 )
 
+const maxBurst = 1_000_000
+
 // XID reports an error on a GPU with its usual consequences: an event, a kernel log line, a change of state, and
 // after Config.RecoveryLag a recovery action.
 func (m *Machine) XID(slot, code int) error { return m.Emit(slot, XID{Code: code}) }
@@ -50,8 +52,10 @@ func (m *Machine) Emit(slot int, x XID) error {
 	switch {
 	case x.Code < 1:
 		return fmt.Errorf("an XID is a positive number, not %d", x.Code)
-	case x.Count < 0:
-		return fmt.Errorf("cannot report an XID %d times", x.Count)
+	case x.Count < 0 || x.Count > maxBurst:
+		return fmt.Errorf("an XID is reported 1 to %d times at once, not %d", maxBurst, x.Count)
+	case x.GI != nil && *x.GI < 0, x.CI != nil && *x.CI < 0:
+		return errors.New("an instance ID is not negative")
 	case x.CI != nil && x.GI == nil:
 		return errors.New("an XID with a compute instance needs its GPU instance too")
 	}
@@ -152,10 +156,6 @@ func (m *Machine) usualRecoveryAction(g *card, code int) nvml.DeviceGpuRecoveryA
 		}
 	}
 	return nvml.GPU_RECOVERY_ACTION_NONE
-}
-
-func needsReboot(action nvml.DeviceGpuRecoveryAction) bool {
-	return action == nvml.GPU_RECOVERY_ACTION_NODE_REBOOT || action == nvml.GPU_RECOVERY_ACTION_SYSTEM_REBOOT
 }
 
 // requestRecovery raises the GPU's recovery action after the lag, unless it then has a graver one or was reset.
