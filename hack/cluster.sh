@@ -13,6 +13,7 @@
 #   COMPONENT       etcd, kube-apiserver, kube-scheduler, kube-controller-manager, containerd or kubelet
 #   K8S             1.34 or 1.37; see hack/tools.sh --help
 #   FEATURE_GATES   such as DRADeviceTaints=true. Given to "start", it replaces what "up" was given, for that start.
+#   KUBELET_ROOT    given to "start", the kubelet's --root-dir for that start; /run is the cluster's own
 #
 # With a kubelet the cluster has its own namespaces, so its API server can be reached only through "exec".
 set -euo pipefail

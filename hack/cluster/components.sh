@@ -115,7 +115,7 @@ launch() {
     $kubelet || flags+=('--controllers=*,-node-lifecycle-controller')
     ;;
   containerd) flags=(--config=containerd.toml --root="$dir/containerd") ;;
-  kubelet) flags=(--config=kubelet.yaml --kubeconfig=kubeconfig --node-ip="$address") ;;
+  kubelet) flags=(--config=kubelet.yaml --kubeconfig=kubeconfig --node-ip="$address" ${KUBELET_ROOT:+"--root-dir=$KUBELET_ROOT"}) ;;
   esac
   [[ $1 != kube* || -z $gates ]] || flags+=(--feature-gates="$gates")
   spawn "$1" "$1" "${flags[@]}"
