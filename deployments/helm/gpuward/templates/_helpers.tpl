@@ -38,7 +38,8 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- define "gpuward.image" -}}
 {{- $repository := required "image.repository is required: push the result of `make image` and name it here" .Values.image.repository -}}
 {{- if not (base $repository | contains ":") -}}
-{{ $repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{ $repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
 {{- else if .Values.image.tag -}}
 {{ fail (printf "image.repository %s has a tag or digest, and image.tag is set too: remove one" $repository) }}
 {{- else -}}

@@ -1,0 +1,2 @@
+image:
+  repository: example.com:5000/gpuward
