@@ -4,26 +4,27 @@ SHELL := bash
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 SOAK_STEPS ?= 100000
+BIN_DIR := bin
 
 # NVML's symbols are bound at their first use: the library is loaded late, and older drivers lack some of them.
 GO_LDFLAGS = -X github.com/gpuward/gpuward/internal/version.stamp=$(VERSION) -extldflags=-Wl,-z,lazy
 
 # The integration tests use the programs in bin/, and are never cached, as Go cannot see what those depend on.
-INTEGRATION_TEST = GPUWARD_BIN_DIR="$(CURDIR)/bin" go test -count=1
+INTEGRATION_TEST = GPUWARD_BIN_DIR="$$(realpath "$(BIN_DIR)")" go test -count=1
 
 .PHONY: build test test-unit test-integration soak lint generate gpu-check help
 
 build: ## Build the commands and NVIDIA's CDI hook into bin/
-	go build -ldflags '$(GO_LDFLAGS)' -o bin/ ./cmd/... github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-cdi-hook
+	go build -ldflags '$(GO_LDFLAGS)' -o "$(BIN_DIR)/" ./cmd/... github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-cdi-hook
 
 test: test-unit test-integration ## Run the unit tests, then the integration tests
 
 test-unit: ## Run the unit tests under the race detector
-	go list ./... | grep -Ev '/test/(integration|e2e)(/|$$)' | xargs go test -race
+	go list ./... | grep -Ev '/test/(integration|harness|e2e)(/|$$)' | xargs go test -race
 
 test-integration: build ## Test the real binary against simulated GPUs, a real API server and a real scheduler
 	@hack/tools.sh kubernetes >/dev/null
-	$(INTEGRATION_TEST) -timeout=20m ./test/integration/...
+	$(INTEGRATION_TEST) -timeout=20m ./test/harness ./test/integration/...
 
 soak: build ## Run the random fault test for SOAK_STEPS steps
 	SOAK_STEPS=$(SOAK_STEPS) $(INTEGRATION_TEST) -timeout=0 -v -run TestRandomFaults ./test/integration
