@@ -74,9 +74,10 @@ func (f file) create(path string) error {
 	case f.link != "":
 		return os.Symlink(f.link, path)
 	case f.device:
-		// Every node is the null device, so that none can reach a real GPU of the host.
-		const null = 1<<8 | 3
-		if syscall.Mknod(path, syscall.S_IFCHR, null) != nil {
+		// No node can reach a real GPU of the host. Linux lets any user make device 0:0, except on overlayfs.
+		// A link is the last resort, because the container toolkit takes none for a device node.
+		const null, none = 1<<8 | 3, 0
+		if syscall.Mknod(path, syscall.S_IFCHR, null) != nil && syscall.Mknod(path, syscall.S_IFCHR, none) != nil {
 			return os.Symlink(os.DevNull, path)
 		}
 		return os.Chmod(path, 0o666)
