@@ -1,0 +1,114 @@
+package cdi
+
+import (
+	"fmt"
+	"path/filepath"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+	"github.com/NVIDIA/nvidia-container-toolkit/pkg/nvcdi"
+	"k8s.io/klog/v2"
+	specs "tags.cncf.io/container-device-interface/specs-go"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+)
+
+// commonEdits returns what every container needs of the driver, with paths as the plugin sees them.
+func (s *Specs) commonEdits(driver gpu.Driver) (specs.ContainerEdits, error) {
+	var err error
+	// nvcdi knows the usual library directories. If NVML is in none of them, point to its own.
+	for _, searchPaths := range [][]string{nil, {filepath.Dir(driver.Root.Library)}} {
+		lib, newErr := s.nvcdi(driver, gpu.GPU{}, searchPaths)
+		if newErr != nil {
+			return specs.ContainerEdits{}, newErr
+		}
+		edits, editsErr := lib.GetCommonEdits()
+		if err = editsErr; err == nil {
+			return *edits.ContainerEdits, nil
+		}
+	}
+	return specs.ContainerEdits{}, fmt.Errorf("find the files of driver %s under %s: %w", driver.Version, driver.Root.Files.Host, err)
+}
+
+// gpuEdits returns what a container needs of one GPU, with paths as the plugin sees them.
+func (s *Specs) gpuEdits(driver gpu.Driver, g gpu.GPU) (specs.ContainerEdits, error) {
+	lib, err := s.nvcdi(driver, g, nil)
+	if err != nil {
+		return specs.ContainerEdits{}, err
+	}
+	devices, err := lib.GetDeviceSpecsByID("0")
+	if err != nil {
+		return specs.ContainerEdits{}, fmt.Errorf("find the device nodes of %s: %w", g.UUID, err)
+	}
+	return devices[0].ContainerEdits, nil
+}
+
+func (s *Specs) nvcdi(driver gpu.Driver, g gpu.GPU, searchPaths []string) (nvcdi.Interface, error) {
+	// These two hooks act on settings that a claim has no way to make.
+	disabled := []nvcdi.HookName{"apply-cuda-memory-limits", "update-application-profile"}
+	if s.config.HookPath == "" {
+		disabled = []nvcdi.HookName{nvcdi.AllHooks}
+	}
+	return nvcdi.New(
+		nvcdi.WithMode(nvcdi.ModeNvml),
+		nvcdi.WithNvmlLib(knownDriver{version: driver.Version, gpu: knownGPU{gpu: g}}),
+		nvcdi.WithFeatureFlags(nvcdi.FeatureDisableNvsandboxUtils),
+		nvcdi.WithDriverRoot(driver.Root.Files.Local),
+		nvcdi.WithDevRoot(driver.Root.Devices.Local),
+		nvcdi.WithLibrarySearchPaths(searchPaths),
+		nvcdi.WithNVIDIACDIHookPath(s.config.HookPath),
+		nvcdi.WithDisabledHooks(disabled...),
+		nvcdi.WithLogger(debugLogger{s.logger.V(6)}),
+	)
+}
+
+// knownDriver answers nvcdi's few questions from what discovery found, as a driver with one GPU.
+// So Prepare never calls NVML, and works while a GPU hangs or NVML is closed for maintenance.
+type knownDriver struct {
+	nvml.Interface
+	version string
+	gpu     knownGPU
+}
+
+func (knownDriver) Init() nvml.Return     { return nvml.SUCCESS }
+func (knownDriver) Shutdown() nvml.Return { return nvml.SUCCESS }
+
+func (d knownDriver) SystemGetDriverVersion() (string, nvml.Return) { return d.version, nvml.SUCCESS }
+
+func (d knownDriver) DeviceGetHandleByIndex(int) (nvml.Device, nvml.Return) {
+	return d.gpu, nvml.SUCCESS
+}
+
+func (d knownDriver) DeviceGetHandleByUUID(string) (nvml.Device, nvml.Return) {
+	return d.gpu, nvml.SUCCESS
+}
+
+type knownGPU struct {
+	nvml.Device
+	gpu gpu.GPU
+}
+
+func (knownGPU) IsMigDeviceHandle() (bool, nvml.Return) { return false, nvml.SUCCESS }
+func (g knownGPU) GetUUID() (string, nvml.Return)       { return g.gpu.UUID, nvml.SUCCESS }
+func (g knownGPU) GetIndex() (int, nvml.Return)         { return g.gpu.Index, nvml.SUCCESS }
+func (g knownGPU) GetMinorNumber() (int, nvml.Return)   { return g.gpu.Minor, nvml.SUCCESS }
+
+func (g knownGPU) GetPciInfo() (nvml.PciInfo, nvml.Return) {
+	var info nvml.PciInfo
+	for i, c := range []byte(g.gpu.Address) {
+		info.BusId[i] = int8(c)
+	}
+	return info, nvml.SUCCESS
+}
+
+// debugLogger demotes nvcdi's log, which warns of each optional file that a driver lacks.
+type debugLogger struct{ klog.Logger }
+
+func (l debugLogger) Infof(format string, args ...any) {
+	if l.Enabled() {
+		l.Info("nvcdi", "message", fmt.Sprintf(format, args...))
+	}
+}
+func (l debugLogger) Errorf(format string, args ...any)   { l.Infof(format, args...) }
+func (l debugLogger) Warningf(format string, args ...any) { l.Infof(format, args...) }
+func (debugLogger) Debugf(string, ...any)                 {}
+func (debugLogger) Tracef(string, ...any)                 {}

@@ -1,0 +1,79 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"github.com/gpuward/gpuward/internal/atomicfile"
+)
+
+const claimsDir = "claims"
+
+// Claim records a prepared claim. Later format versions keep devices[].name, so that this
+// release can hold the devices of a record that it cannot otherwise read.
+type Claim struct {
+	UID       string `json:"uid"`
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name,omitempty"`
+	// BootID is the boot in which the claim was prepared. No container outlives it.
+	BootID  string        `json:"bootID"`
+	Devices []ClaimDevice `json:"devices"`
+	// Adopted is set if NVIDIA's plugin prepared the claim and wrote its CDI spec.
+	Adopted bool `json:"adopted,omitempty"`
+}
+
+// ClaimDevice is one device of a [Claim].
+type ClaimDevice struct {
+	Name        string `json:"name"`
+	UUID        string `json:"uuid,omitempty"`
+	AdminAccess bool   `json:"adminAccess,omitempty"`
+}
+
+var uidPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$`)
+
+// ValidUID reports whether uid is safe as a part of file names and CDI IDs.
+func ValidUID(uid string) bool { return uidPattern.MatchString(uid) }
+
+func (d Dir) claimPath(uid string) string { return d.Path(filepath.Join(claimsDir, uid+".json")) }
+
+// ClaimUIDs returns the UIDs of the claims that have a record.
+func (d Dir) ClaimUIDs() ([]string, error) {
+	entries, err := os.ReadDir(d.Path(claimsDir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var uids []string
+	for _, entry := range entries {
+		if uid, ok := strings.CutSuffix(entry.Name(), ".json"); ok && ValidUID(uid) {
+			uids = append(uids, uid)
+		}
+	}
+	return uids, err
+}
+
+// LoadClaim reads a claim's record. With [ErrUnknownVersion] it returns what it could read.
+func (d Dir) LoadClaim(uid string) (Claim, error) {
+	claim, err := load[Claim](d.claimPath(uid))
+	if err == nil && claim.UID != uid {
+		return Claim{}, &FileError{d.claimPath(uid), fmt.Errorf("%w: it is the record of claim %q", ErrDamaged, claim.UID)}
+	}
+	return claim, err
+}
+
+// SaveClaim writes a claim's record so that it survives a kill. It does not wait for the disk:
+// whatever could lose the write also ends the boot, which voids the record.
+func (d Dir) SaveClaim(claim Claim) error {
+	content, err := encode(claim)
+	if err != nil {
+		return err
+	}
+	return atomicfile.Write(d.claimPath(claim.UID), content, 0o600)
+}
+
+// RemoveClaim removes a claim's record, if there is one.
+func (d Dir) RemoveClaim(uid string) error { return atomicfile.Remove(d.claimPath(uid)) }

@@ -1,0 +1,150 @@
+package checkpoint
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+)
+
+const (
+	nvidiaFile = "checkpoint.json"
+	// nvidiaMaxFileSize is larger than ours, since that one file holds every claim twice.
+	nvidiaMaxFileSize = 64 << 20
+)
+
+// These types are the part of the checkpoint of NVIDIA's plugin that a take-over needs. Its
+// checksums cover Go structs and not bytes, so no other program can verify them.
+type (
+	nvidiaCheckpoint struct {
+		V1, V2 *struct {
+			NodeBootID     string
+			PreparedClaims map[string]nvidiaClaim
+		}
+	}
+	nvidiaClaim struct {
+		CheckpointState, Namespace, Name string
+		Status                           struct {
+			Allocation struct {
+				Devices struct{ Results []nvidiaResult }
+			}
+		}
+		PreparedDevices []struct {
+			Devices     []struct{ GPU, MIG, VFIO *nvidiaDevice }
+			ConfigState struct {
+				MPSControlDaemonID           string
+				MPSApplied, TimeSliceApplied bool
+			}
+		}
+	}
+	nvidiaResult struct {
+		Driver, Device, ShareID string
+		AdminAccess             bool
+	}
+	nvidiaDevice struct {
+		Info     struct{ UUID string }
+		Concrete struct{ MIGUUID string }
+		Device   struct {
+			DeviceName   string
+			CDIDeviceIDs []string
+		}
+	}
+)
+
+// LoadNVIDIA returns the claims that NVIDIA's plugin has prepared in this boot, and whether it has
+// left a checkpoint. The error names each claim that cannot be adopted: one whose clean-up we
+// could not do, or whose CDI ID is not what cdiID returns.
+func (d Dir) LoadNVIDIA(bootID string, cdiID func(uid, device string) string) (claims []Claim, found bool, err error) {
+	content, err := readLimited(d.Path(nvidiaFile), nvidiaMaxFileSize)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, false, nil
+	}
+	var file nvidiaCheckpoint
+	if err == nil {
+		err = json.Unmarshal(content, &file)
+	}
+	if file.V2 == nil {
+		file.V2 = file.V1
+	}
+	if err == nil && file.V2 == nil {
+		err = errors.New("it has neither a v1 nor a v2 section")
+	}
+	if err != nil {
+		return nil, true, &FileError{d.Path(nvidiaFile), fmt.Errorf("%w: %w", ErrDamaged, err)}
+	}
+	if file.V2.NodeBootID != "" && file.V2.NodeBootID != bootID {
+		return nil, true, nil
+	}
+
+	var refusals []string
+	for _, uid := range slices.Sorted(maps.Keys(file.V2.PreparedClaims)) {
+		theirs := file.V2.PreparedClaims[uid]
+		if theirs.CheckpointState == "PrepareStarted" {
+			continue // No container has it, and the kubelet will ask again.
+		}
+		claim, obstacle := theirs.adopt(uid, cdiID)
+		if obstacle != "" {
+			refusals = append(refusals, fmt.Sprintf("claim %q %s", uid, obstacle))
+		}
+		claim.BootID = bootID
+		claims = append(claims, claim)
+	}
+	if refusals != nil {
+		return nil, true, fmt.Errorf("cannot take over from NVIDIA's plugin: %s. Run NVIDIA's plugin on this node until the pods of these claims have ended, or drain the node",
+			strings.Join(refusals, "; "))
+	}
+	return claims, true, nil
+}
+
+func (c nvidiaClaim) adopt(uid string, cdiID func(uid, device string) string) (claim Claim, obstacle string) {
+	claim = Claim{UID: uid, Namespace: c.Namespace, Name: c.Name, Adopted: true}
+	results := c.Status.Allocation.Devices.Results
+	if !ValidUID(uid) {
+		return claim, "has an invalid UID"
+	}
+	for _, group := range c.PreparedDevices {
+		switch config := group.ConfigState; {
+		case config.MPSApplied || config.MPSControlDaemonID != "":
+			return claim, "uses MPS"
+		case config.TimeSliceApplied:
+			return claim, "uses time-slicing"
+		}
+		for _, prepared := range group.Devices {
+			var device *nvidiaDevice
+			var uuid string
+			switch {
+			case prepared.GPU != nil:
+				device, uuid = prepared.GPU, prepared.GPU.Info.UUID
+			case prepared.MIG != nil:
+				device, uuid = prepared.MIG, prepared.MIG.Concrete.MIGUUID
+			case prepared.VFIO != nil:
+				return claim, "uses VFIO passthrough"
+			default:
+				return claim, "has a device of an unknown kind"
+			}
+			name := device.Device.DeviceName
+			if !slices.Equal(device.Device.CDIDeviceIDs, []string{cdiID(uid, name)}) {
+				return claim, fmt.Sprintf("has the CDI IDs %q of another release", device.Device.CDIDeviceIDs)
+			}
+			var result nvidiaResult
+			if i := slices.IndexFunc(results, func(r nvidiaResult) bool { return r.Device == name }); i >= 0 {
+				result = results[i]
+			}
+			if result.ShareID != "" {
+				return claim, "uses consumable shares"
+			}
+			claim.Devices = append(claim.Devices, ClaimDevice{Name: name, UUID: uuid, AdminAccess: result.AdminAccess})
+		}
+	}
+	return claim, ""
+}
+
+// RetireNVIDIA renames NVIDIA's checkpoint once its claims have records. Left in place, it would
+// bring back claims that have since ended, for us and for NVIDIA's plugin after a move back.
+func (d Dir) RetireNVIDIA() error {
+	return os.Rename(d.Path(nvidiaFile), d.Path(nvidiaFile+".adopted"))
+}

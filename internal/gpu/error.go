@@ -1,0 +1,23 @@
+package gpu
+
+// Error is a failure to use NVML, with what it says about the hardware.
+type Error struct {
+	Class   ErrorClass
+	Message string
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// ErrorClass is the decision that an [Error] carries.
+type ErrorClass int
+
+const (
+	// Blind means that we cannot see. It is no proof of a fault.
+	Blind ErrorClass = iota
+	// Lost means that the GPU is off the bus.
+	Lost
+	// ResetRequired means that the driver refuses calls until the GPU is reset.
+	ResetRequired
+	// Stale means that this process's view of NVML is out of date, and a new process is needed.
+	Stale
+)

@@ -1,0 +1,133 @@
+// Package gpu holds plain values that describe GPUs: identity, MIG layout and readings.
+// It does no I/O.
+package gpu
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// Address is a PCI address as sysfs spells it, such as "0000:3b:00.0".
+type Address string
+
+var addressPattern = regexp.MustCompile(`^(?i)([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0-7]))?$`)
+
+// ParseAddress reads a PCI address as sysfs, NVML or the kernel log spells it.
+func ParseAddress(s string) (Address, bool) {
+	m := addressPattern.FindStringSubmatch(s)
+	if m == nil {
+		return "", false
+	}
+	domain, _ := strconv.ParseUint(m[1], 16, 32) // The pattern admits only 32-bit numbers.
+	function, _ := strconv.Atoi(m[4])            // The kernel log leaves out function 0.
+	return Address(strings.ToLower(fmt.Sprintf("%04x:%s:%s.%d", domain, m[2], m[3], function))), true
+}
+
+// Driver describes the NVIDIA driver that NVML was loaded from.
+type Driver struct {
+	Version     string
+	CUDAVersion string
+	Root        Root
+}
+
+// Root locates a driver's files.
+type Root struct {
+	// Files is the driver root, and Devices the root that holds its dev directory.
+	Files, Devices Path
+	// Library is libnvidia-ml, as the plugin sees it, with links resolved.
+	Library string
+}
+
+// Path is one directory under its two names.
+type Path struct {
+	// Host is what the container runtime calls it, and Local what the plugin does.
+	Host, Local string
+}
+
+// NoIndex stands in for an NVML index in a call that concerns no GPU.
+const NoIndex = -1
+
+// GPU describes one physical GPU. A field that the driver does not report has its zero value.
+type GPU struct {
+	Address Address
+	UUID    string
+	Index   int
+	Minor   int
+
+	Product           string
+	Brand             string
+	Architecture      string
+	ComputeCapability string
+	AddressingMode    string
+	MemoryBytes       uint64
+	PCIeRoot          string
+	NUMANode          *int64
+
+	// MIG is set in MIG mode, where only the Instances can run work.
+	MIG       bool
+	Instances []Instance
+}
+
+// Instance describes one MIG device: a compute instance inside a GPU instance.
+type Instance struct {
+	UUID    string
+	Scope   Scope
+	Profile string
+	// ProfileID is NVML's ID of the GPU instance's profile.
+	ProfileID int
+	// Start and Size place the GPU instance among the GPU's memory slices.
+	Start, Size int
+	// Subdivided is set if the compute instance does not fill its GPU instance.
+	Subdivided bool
+
+	MemoryBytes                                                               uint64
+	Multiprocessors, CopyEngines, Decoders, Encoders, JPEGEngines, OFAEngines int
+}
+
+var notNamePattern = regexp.MustCompile(`[^a-z0-9]+`)
+
+// Name returns the device name of the instance on the GPU named parent.
+func (i Instance) Name(parent string) string {
+	slug := notNamePattern.ReplaceAllString(strings.ToLower(strings.ReplaceAll(i.Profile, ".", "")), "-")
+	name := fmt.Sprintf("%s-mig-%s-%d-%d", parent, slug, i.ProfileID, i.Start)
+	if i.Subdivided && i.Scope.CI > 0 {
+		// Compute instances of one GPU instance agree in everything above.
+		name += fmt.Sprintf("-ci%d", i.Scope.CI)
+	}
+	return name
+}
+
+// Scope is a part of a GPU. The zero value is all of it.
+type Scope struct {
+	Level  Level
+	GI, CI int
+}
+
+// Level tells which IDs of a [Scope] are set.
+type Level int
+
+// The levels, from the widest to the narrowest.
+const (
+	WholeGPU Level = iota
+	GPUInstance
+	ComputeInstance
+)
+
+// Overlaps reports whether one of the two scopes contains the other.
+func (s Scope) Overlaps(other Scope) bool {
+	shared := min(s.Level, other.Level)
+	return (shared < GPUInstance || s.GI == other.GI) && (shared < ComputeInstance || s.CI == other.CI)
+}
+
+func (s Scope) String() string {
+	switch s.Level {
+	case GPUInstance:
+		return fmt.Sprintf("GPU instance %d", s.GI)
+	case ComputeInstance:
+		return fmt.Sprintf("GPU instance %d, compute instance %d", s.GI, s.CI)
+	default:
+		return "the whole GPU"
+	}
+}

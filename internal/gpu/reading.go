@@ -1,0 +1,120 @@
+package gpu
+
+import "fmt"
+
+// Flag is the answer to a yes-or-no query that may fail. A failed query is never evidence.
+type Flag uint8
+
+// The values of a Flag.
+const (
+	Unread Flag = iota
+	No
+	Yes
+)
+
+// FlagOf returns the Flag of a query that was answered.
+func FlagOf(yes bool) Flag {
+	if yes {
+		return Yes
+	}
+	return No
+}
+
+// Reading is the state of a GPU that answered a probe.
+type Reading struct {
+	// Action is valid if HasAction is set, which takes driver 565 or newer.
+	HasAction bool
+	Action    Action
+
+	RemapPending  Flag
+	RemapFailed   Flag
+	PagesPending  Flag
+	SRAMExceeded  Flag
+	FabricPending Flag
+	FabricFailed  Flag
+	Slowdown      Flag
+}
+
+// Probe is everything that one probe of a GPU finds.
+type Probe struct {
+	Reading Reading
+	Usage   Usage
+	// Unwatched says why the GPU's events do not arrive, or is empty.
+	Unwatched string
+	// LayoutChanged is set if the MIG layout differs from the GPU's last description.
+	LayoutChanged bool
+}
+
+// Usage tells where a GPU runs processes. The zero value knows nothing.
+type Usage struct {
+	Known bool
+	Busy  []Scope
+}
+
+// Action is what the driver says must be done to recover a GPU. The numbers are NVML's.
+type Action int
+
+// The recovery actions.
+const (
+	ActionNone Action = iota
+	ActionReset
+	ActionReboot
+	ActionDrainP2P
+	ActionDrainAndReset
+	ActionRecoverIMEX
+	ActionBusReset
+	ActionSystemReboot
+)
+
+// NeedsReboot reports whether the action is to restart the machine.
+func (a Action) NeedsReboot() bool { return a == ActionReboot || a == ActionSystemReboot }
+
+// NeedsReset reports whether the action is to reset the GPU.
+func (a Action) NeedsReset() bool {
+	return a == ActionReset || a == ActionDrainAndReset || a == ActionBusReset
+}
+
+func (a Action) String() string {
+	names := [...]string{
+		"no action", "a GPU reset", "a node reboot", "a drain of peer-to-peer traffic",
+		"a drain and a GPU reset", "recovery of the IMEX domain", "a bus reset", "a system reboot",
+	}
+	if a < 0 || int(a) >= len(names) {
+		return fmt.Sprintf("recovery action %d", int(a))
+	}
+	return names[a]
+}
+
+// EventType is one of NVML's event bits.
+type EventType uint64
+
+// The event types that may signal a fault.
+const (
+	EventSingleBitECC      EventType = 0x1
+	EventDoubleBitECC      EventType = 0x2
+	EventXID               EventType = 0x8
+	EventMIGChange         EventType = 0x100
+	EventSingleBitECCStorm EventType = 0x200
+	EventRetirement        EventType = 0x400
+	EventRetirementFailure EventType = 0x800
+	EventNonFatalPoison    EventType = 0x1000
+	EventFatalPoison       EventType = 0x2000
+	EventUnavailable       EventType = 0x4000
+	EventRecoveryAction    EventType = 0x8000
+
+	// FaultEvents is all of the above.
+	FaultEvents = EventSingleBitECC | EventDoubleBitECC | EventXID | EventMIGChange | EventSingleBitECCStorm |
+		EventRetirement | EventRetirementFailure | EventNonFatalPoison | EventFatalPoison | EventUnavailable |
+		EventRecoveryAction
+)
+
+// Event is an NVML event that arrived Count times.
+type Event struct {
+	// UUID is empty if the event names no known GPU.
+	UUID  string
+	Scope Scope
+	// Type is zero if waiting failed, so that events may have been missed.
+	Type  EventType
+	XID   int
+	Count int
+}

@@ -1,0 +1,58 @@
+package hardware
+
+import (
+	"fmt"
+
+	nvlib "github.com/NVIDIA/go-nvlib/pkg/nvlib/device"
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+)
+
+// Describe returns the GPU at index. It makes no call that concerns another GPU.
+func (s *Session) Describe(index int) (gpu.GPU, error) {
+	c := s.card(index)
+	q := s.query(c)
+	handle := need(q, "nvmlDeviceGetHandleByIndex", func() (nvml.Device, nvml.Return) { return s.nvml.DeviceGetHandleByIndex(index) })
+	if q.err != nil {
+		return gpu.GPU{}, q.err
+	}
+	lib := nvlib.New(s.nvml)
+	device, err := lib.NewDevice(handle)
+	if err != nil {
+		return gpu.GPU{}, err
+	}
+
+	g := gpu.GPU{Index: index, UUID: need(q, "nvmlDeviceGetUUID", handle.GetUUID)}
+	ret := q.call("nvmlDeviceGetMinorNumber", func() (ret nvml.Return) { g.Minor, ret = handle.GetMinorNumber(); return ret })
+	if ret != nvml.SUCCESS && q.err == nil {
+		return g, fmt.Errorf("%w: a GPU without a device node, as under WSL2, is not supported", failure("nvmlDeviceGetMinorNumber", ret))
+	}
+	g.Address, _ = gpu.ParseAddress(tryText(q, "nvmlDeviceGetPciInfo", device.GetPCIBusID))
+	g.Product, _ = try(q, "nvmlDeviceGetName", handle.GetName)
+	g.Brand = tryText(q, "nvmlDeviceGetBrand", device.GetBrandAsString)
+	g.Architecture = tryText(q, "nvmlDeviceGetArchitecture", device.GetArchitectureAsString)
+	g.ComputeCapability = tryText(q, "nvmlDeviceGetCudaComputeCapability", device.GetCudaComputeCapabilityAsString)
+	g.AddressingMode = tryText(q, "nvmlDeviceGetAddressingMode", device.GetAddressingModeAsString)
+	memory, _ := try(q, "nvmlDeviceGetMemoryInfo", handle.GetMemoryInfo)
+	g.MemoryBytes = memory.Total
+
+	id := &identity{handle: handle, uuid: g.UUID}
+	var known bool
+	if id.mig, known = migMode(q, handle); !known {
+		earlier := c.identity.Load()
+		id.mig = earlier != nil && earlier.mig
+	}
+	if g.MIG = id.mig; g.MIG {
+		for _, mig := range migDevices(q, handle) {
+			if instance, ok := describeInstance(q, lib, handle, mig); ok {
+				g.Instances = append(g.Instances, instance)
+				id.instances = append(id.instances, instance.UUID)
+			}
+		}
+	}
+	if q.err == nil {
+		c.identity.Store(id)
+	}
+	return g, q.err
+}

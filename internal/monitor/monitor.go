@@ -1,0 +1,246 @@
+// Package monitor finds the node's GPUs and judges their health.
+//
+// Four sources report observations on a [health.Channel]: NVML's events, NVML probes, the kernel
+// log and sysfs. One loop judges them, saves the result and passes it to [state.DeviceState]. That
+// loop alone touches the node's state, and it never calls NVML.
+package monitor
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/gpuward/gpuward/internal/checkpoint"
+	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/internal/host"
+	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/internal/worker"
+)
+
+// Config configures a [Monitor].
+type Config struct {
+	Mounts    host.Mounts
+	Sysfs     host.Sysfs
+	Procfs    host.Procfs
+	KernelLog string
+
+	Overrides     health.Overrides
+	WaitForFabric bool
+	ProbeInterval time.Duration
+	// HangTimeout is how long NVML may be silent before that fences.
+	HangTimeout time.Duration
+	// DriverGrace is how long NVML may be unusable before that fences every GPU.
+	DriverGrace   time.Duration
+	RecoveryDelay time.Duration
+
+	Dir checkpoint.Dir
+	// ReadOnly starts from the saved state and never changes it.
+	ReadOnly bool
+}
+
+// lateAfter is when a call makes health Unknown. Healthy GPUs have been seen to take 10 s.
+func (c Config) lateAfter() time.Duration { return c.HangTimeout / 6 }
+
+// Counters counts what leaves no trace in the state.
+type Counters interface {
+	CountXID(device string, xid int, source health.Source, count int)
+	CountWorkerRestart()
+	CountDamagedFile()
+}
+
+// Monitor keeps a [state.DeviceState] true to the hardware.
+type Monitor struct {
+	config   Config
+	policy   health.Policy
+	state    *state.DeviceState
+	counters Counters
+
+	channel *health.Channel
+	changes chan func()
+
+	launcher worker.Launcher
+	// usingNVML is set while a worker may be started.
+	usingNVML atomic.Bool
+	session   atomic.Pointer[session]
+
+	// These belong to the loop.
+	node    state.Node
+	store   store
+	journal journal
+}
+
+// New returns a Monitor that has started nothing.
+func New(config Config, devices *state.DeviceState, counters Counters) *Monitor {
+	return &Monitor{
+		config: config,
+		policy: health.Policy{
+			Overrides:     config.Overrides,
+			WaitForFabric: config.WaitForFabric,
+			Settle:        config.ProbeInterval / 2,
+			Sustained:     6 * config.ProbeInterval,
+			RecoveryDelay: config.RecoveryDelay,
+		},
+		state:    devices,
+		counters: counters,
+		channel:  health.NewChannel(),
+		changes:  make(chan func()),
+		store:    store{dir: config.Dir, keepHealth: config.ReadOnly, keepNames: config.ReadOnly},
+	}
+}
+
+// Load reads the saved verdicts and names. It must be called before Run.
+func (m *Monitor) Load(ctx context.Context) error {
+	bootID, err := m.config.Procfs.BootID()
+	if err != nil {
+		return err
+	}
+	m.node = m.store.load(ctx, bootID, m.counters)
+	for i := range m.node.Slots {
+		m.node.Slots[i].Health = m.policy.Review(m.node.Slots[i].Health)
+	}
+	m.commit(ctx)
+	return nil
+}
+
+// Run monitors until ctx ends. No failure of a source ends it.
+func (m *Monitor) Run(ctx context.Context) {
+	kernel := &kernelReader{monitor: m, cursor: m.store.cursor}
+	var sources sync.WaitGroup
+	defer sources.Wait()
+	sources.Go(func() {
+		// What these two know must be judged before NVML makes any GPU available.
+		m.scanBus(ctx)
+		if m.state.Mode() != state.Off {
+			kernel.read(ctx)
+			sources.Go(func() { kernel.run(ctx) })
+		}
+		sources.Go(func() { m.superviseNVML(ctx) })
+		for sleep(ctx, m.config.ProbeInterval) {
+			m.scanBus(ctx)
+		}
+	})
+	sources.Go(func() { m.store.syncNames(ctx, m.state) })
+	m.loop(ctx)
+}
+
+func (m *Monitor) loop(ctx context.Context) {
+	// One slow GPU must not keep the others from being published.
+	settle := time.NewTimer(m.config.lateAfter())
+	defer settle.Stop()
+	flush := time.NewTicker(time.Minute)
+	defer flush.Stop()
+	for {
+		select {
+		case batch := <-m.channel.Batches():
+			m.judge(ctx, batch)
+			m.commit(ctx)
+		case change := <-m.changes:
+			change()
+		case <-settle.C:
+			m.node.Settled = true
+			m.commit(ctx)
+		case <-flush.C:
+			m.store.save(ctx, &m.node, everything)
+		case <-ctx.Done():
+			m.judgeUnread(ctx)
+			m.store.save(ctx, &m.node, everything)
+			return
+		}
+	}
+}
+
+// change has the loop run f, after it has judged all that was sent before. It reports whether f
+// has run and its result is in the state, which fails only if ctx ends.
+func (m *Monitor) change(ctx context.Context, f func(*state.Node)) bool {
+	done := make(chan struct{})
+	select {
+	case <-ctx.Done():
+		return false
+	case m.changes <- func() {
+		defer close(done)
+		m.judgeUnread(ctx)
+		m.noticeReboot(ctx)
+		f(&m.node)
+		m.commit(ctx)
+	}:
+		<-done
+		return true
+	}
+}
+
+func (m *Monitor) judgeUnread(ctx context.Context) {
+	select {
+	case batch := <-m.channel.Batches():
+		m.judge(ctx, batch)
+	default:
+	}
+}
+
+func (m *Monitor) judge(ctx context.Context, batch *health.Batch) {
+	m.noticeReboot(ctx)
+	for _, o := range batch.Observations() {
+		if m.state.Mode() == state.Off && (o.Kind != health.KindBlind || o.Address != "") {
+			continue
+		}
+		// An NVSwitch serves every GPU, so only its fatal errors are held against them.
+		if o.Kind != health.KindSXid || o.Fatal {
+			m.node.Judge(m.policy, o)
+		}
+		if o.Kind == health.KindXID || o.Kind == health.KindSXid {
+			m.count(ctx, o)
+		}
+		if o.Source == health.SourceEvent || o.Source == health.SourceKernelLog {
+			m.prompt(o.Address)
+		}
+	}
+	if batch.Cursor != nil {
+		m.store.cursor = batch.Cursor
+	}
+}
+
+// noticeReboot matters where a process outlives a boot, as on a simulated or a restored machine.
+func (m *Monitor) noticeReboot(ctx context.Context) {
+	if bootID, err := m.config.Procfs.BootID(); err == nil && bootID != "" && bootID != m.node.BootID {
+		m.store.reboot(ctx, &m.node, bootID)
+	}
+}
+
+// commit saves before it publishes, so that no verdict that anyone has seen is lost in a kill.
+func (m *Monitor) commit(ctx context.Context) {
+	m.store.save(ctx, &m.node, essentials)
+	m.state.Update(&m.node)
+	m.journal.record(klog.FromContext(ctx), m.state.Snapshot(), m.state.Mode())
+}
+
+// report sends a fact that was seen just now.
+func (m *Monitor) report(fact health.Fact) {
+	m.channel.Send(health.Observation{Fact: fact, At: time.Now()})
+}
+
+// prompt has the GPU at address probed soon, or every GPU if address is empty.
+func (m *Monitor) prompt(address gpu.Address) {
+	if s := m.session.Load(); s != nil {
+		s.prompt(address)
+	}
+}
+
+// Inherit judges XIDs that another plugin had seen, and returns when the verdicts are in the state.
+func (m *Monitor) Inherit(ctx context.Context, subject health.Subject, xid int) {
+	m.report(health.Fact{Subject: subject, Kind: health.KindXID, Code: xid, Source: health.SourceTakeOver})
+	m.change(ctx, func(*state.Node) {})
+	m.prompt(subject.Address)
+}
+
+// sleep reports whether d passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

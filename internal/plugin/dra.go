@@ -1,0 +1,65 @@
+package plugin
+
+import (
+	"context"
+	"errors"
+
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/dynamic-resource-allocation/kubeletplugin"
+	"k8s.io/klog/v2"
+
+	"github.com/gpuward/gpuward/internal/report"
+)
+
+// draPlugin is the [kubeletplugin.DRAPlugin] for one life of the sockets. It answers for each
+// claim on its own, so that a refusal never fails the others in the call.
+type draPlugin struct {
+	*plugin
+	// fail has the sockets served afresh.
+	fail context.CancelCauseFunc
+}
+
+func (d draPlugin) PrepareResourceClaims(ctx context.Context, claims []*resourceapi.ResourceClaim) (map[types.UID]kubeletplugin.PrepareResult, error) {
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case <-d.inherited:
+	}
+	results := map[types.UID]kubeletplugin.PrepareResult{}
+	for _, claim := range claims {
+		end := d.metrics.Begin(report.Prepare)
+		devices, err := d.claims.Prepare(ctx, claim)
+		end(err)
+		if err != nil {
+			// The kubelet shows the error only in the pod's Events, which expire.
+			klog.FromContext(ctx).Info("Claim refused", "claim", klog.KObj(claim), "uid", claim.UID, "reason", err)
+		}
+		results[claim.UID] = kubeletplugin.PrepareResult{Devices: devices, Err: err}
+	}
+	return results, nil
+}
+
+func (d draPlugin) UnprepareResourceClaims(ctx context.Context, claims []kubeletplugin.NamespacedObject) (map[types.UID]error, error) {
+	results := map[types.UID]error{}
+	for _, claim := range claims {
+		end := d.metrics.Begin(report.Unprepare)
+		results[claim.UID] = d.claims.Unprepare(ctx, string(claim.UID))
+		end(results[claim.UID])
+	}
+	return results, nil
+}
+
+func (d draPlugin) WatchHealthStatus(ctx context.Context, reports chan<- kubeletplugin.DeviceHealthReport) error {
+	report.StreamPodHealth(ctx, d.state, d.config.NodeName, reports)
+	return nil
+}
+
+// HandleError must not stop the helper itself, which would wait for it.
+func (d draPlugin) HandleError(ctx context.Context, err error, msg string) {
+	if errors.Is(err, kubeletplugin.ErrRecoverable) {
+		klog.FromContext(ctx).Error(err, msg)
+		return
+	}
+	d.fail(err)
+}

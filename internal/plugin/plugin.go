@@ -1,0 +1,179 @@
+// Package plugin wires the services together, and serves them to the kubelet.
+package plugin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/kubernetes"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/connrotation"
+	"k8s.io/klog/v2"
+
+	"github.com/gpuward/gpuward/internal/cdi"
+	"github.com/gpuward/gpuward/internal/checkpoint"
+	"github.com/gpuward/gpuward/internal/monitor"
+	"github.com/gpuward/gpuward/internal/prepare"
+	"github.com/gpuward/gpuward/internal/publish"
+	"github.com/gpuward/gpuward/internal/report"
+	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api"
+)
+
+// Config configures the plugin.
+type Config struct {
+	NodeName     string
+	PluginsDir   string
+	RegistrarDir string
+	CDIRoot      string
+	// HookPath is nvidia-cdi-hook on the host. If it is empty, the plugin installs its own.
+	HookPath string
+
+	Health         state.Mode
+	Monitor        monitor.Config
+	FenceMode      publish.FenceMode
+	ResyncInterval time.Duration
+	SweepDelay     time.Duration
+
+	// Endpoints are the addresses on which probes and metrics are served.
+	Endpoints   []string
+	MetricsPath string
+}
+
+// StateDir returns the directory that holds the plugin's sockets and files.
+func (c Config) StateDir() checkpoint.Dir {
+	return checkpoint.Dir(filepath.Join(c.PluginsDir, api.DriverName))
+}
+
+// plugin is the running plugin.
+type plugin struct {
+	config    Config
+	client    kubernetes.Interface
+	state     *state.DeviceState
+	metrics   *report.Metrics
+	monitor   *monitor.Monitor
+	claims    *prepare.Service
+	publisher *publish.Publisher
+	sockets   socketStatus
+	// inherited is closed once there has been a try at reading what an earlier plugin published.
+	inherited chan struct{}
+}
+
+// Run runs the plugin until ctx ends. It waits neither for the API server nor for the NVIDIA
+// driver: without them it still registers with the kubelet and unprepares claims.
+func Run(ctx context.Context, config Config, kube *rest.Config) (err error) {
+	if err := config.checkSocketPaths(); err != nil {
+		return err
+	}
+	unlock, err := config.StateDir().Lock(ctx)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, unlock()) }()
+	if err := config.checkAlone(ctx); err != nil {
+		return err
+	}
+
+	p, err := newPlugin(klog.FromContext(ctx), config, kube)
+	if err != nil {
+		return err
+	}
+	if err := p.monitor.Load(ctx); err != nil {
+		return fmt.Errorf("%w: check --procfs-root", err)
+	}
+	if err := p.claims.Load(ctx, p.state.Snapshot().BootID); err != nil {
+		return err
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	for _, address := range config.Endpoints {
+		group.Go(func() error { return p.serveHTTP(ctx, address) })
+	}
+	group.Go(func() error { return p.serveSockets(ctx) })
+	var services sync.WaitGroup
+	defer services.Wait()
+	services.Go(func() { p.monitor.Run(ctx) })
+	services.Go(func() { p.claims.Run(ctx) })
+	services.Go(func() {
+		p.inherit(ctx)
+		p.publisher.Run(ctx)
+	})
+	return group.Wait()
+}
+
+func newPlugin(logger klog.Logger, config Config, kube *rest.Config) (*plugin, error) {
+	client, err := kubernetes.NewForConfig(kube)
+	if err != nil {
+		return nil, fmt.Errorf("create the API client: %w", err)
+	}
+	p := &plugin{config: config, client: client, state: state.New(config.Health), inherited: make(chan struct{})}
+	p.metrics = report.NewMetrics(p.state)
+
+	config.Monitor.Dir = config.StateDir()
+	p.monitor = monitor.New(config.Monitor, p.state, p.metrics)
+	p.claims = prepare.New(prepare.Config{
+		NodeName:        config.NodeName,
+		Dir:             config.StateDir(),
+		Claims:          client.ResourceV1(),
+		RestoreInterval: config.Monitor.ProbeInterval,
+		SweepDelay:      config.SweepDelay,
+		OnDamagedFile:   p.metrics.CountDamagedFile,
+	}, p.state, cdi.New(logger, config.cdi(logger)))
+	if p.publisher, err = newPublisher(config, kube, p.state); err != nil {
+		return nil, fmt.Errorf("create the publisher's API client: %w", err)
+	}
+	p.metrics.WatchSlices(func() time.Duration { return p.publisher.Status().Lag() })
+	p.metrics.WatchClaims(config.NodeName, p.claims.Prepared)
+	return p, nil
+}
+
+// newPublisher gives the publisher its own connections and rate limit, so that it can drop the
+// former without failing a Prepare, and a fence never queues behind claims.
+func newPublisher(config Config, kube *rest.Config, devices *state.DeviceState) (*publish.Publisher, error) {
+	dialer := connrotation.NewDialer((&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext)
+	kube = rest.CopyConfig(kube)
+	kube.Dial = dialer.DialContext
+	httpClient, err := rest.HTTPClientFor(kube)
+	if err != nil {
+		return nil, err
+	}
+	resources, err := resourceclient.NewForConfigAndClient(kube, httpClient)
+	if err != nil {
+		return nil, err
+	}
+	core, err := coreclient.NewForConfigAndClient(kube, httpClient)
+	if err != nil {
+		return nil, err
+	}
+	return publish.New(publish.Config{
+		NodeName:       config.NodeName,
+		FenceMode:      config.FenceMode,
+		ResyncInterval: config.ResyncInterval,
+		Slices:         resources.ResourceSlices(),
+		Nodes:          core.Nodes(),
+		Reconnect:      dialer.CloseAll,
+	}, devices), nil
+}
+
+func (c Config) cdi(logger klog.Logger) cdi.Config {
+	config := cdi.Config{Dir: c.CDIRoot, HookPath: c.HookPath, Procfs: string(c.Monitor.Procfs)}
+	if c.HookPath != "" {
+		return config
+	}
+	if source, found := cdi.FindHook(); found {
+		// The state directory has the same path on the host.
+		config.HookSource, config.HookPath = source, c.StateDir().Path(cdi.HookName)
+	} else {
+		logger.Info("Warning: no nvidia-cdi-hook is beside gpuward or on PATH, so containers get the driver's files but no links to them and no ld.so.cache entries",
+			"remedy", "install it there, or set --nvidia-cdi-hook-path")
+	}
+	return config
+}

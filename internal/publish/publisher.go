@@ -1,0 +1,215 @@
+// Package publish keeps a node's ResourceSlices equal to its [state.DeviceState].
+//
+// It counts a change as published only when the API server's reply holds it. The controller in
+// k8s.io/dynamic-resource-allocation cannot promise that: it never says whether a write landed,
+// takes a slice stripped of its taints for the goal, keeps the Node's first UID, and may take a
+// minute to notice that an outage is over.
+package publish
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"math/bits"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	resourceapi "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/gpuward/gpuward/internal/state"
+)
+
+const (
+	// An outage is over for us at most one stalled request and one pause, with its jitter, after it is.
+	requestTimeout = 5 * time.Second
+	firstRetry     = 100 * time.Millisecond
+	maxRetry       = 4 * time.Second
+	jitter         = 0.5
+	// foreignWritePause keeps us from racing another writer at full speed.
+	foreignWritePause = 250 * time.Millisecond
+)
+
+// FenceMode is how the scheduler is kept off a fenced device.
+type FenceMode string
+
+// The fence modes.
+const (
+	// Auto asks the API server whether it keeps taints.
+	Auto FenceMode = "auto"
+	// Taint does not ask, and withholds only if a taint is dropped all the same.
+	Taint FenceMode = "taint"
+	// Withhold leaves fenced devices out.
+	Withhold FenceMode = "withhold"
+)
+
+// Config configures a [Publisher].
+type Config struct {
+	NodeName  string
+	FenceMode FenceMode
+	// ResyncInterval is how often the slices are read, in case the watch has gone silent.
+	ResyncInterval time.Duration
+
+	Slices resourceclient.ResourceSliceInterface
+	Nodes  coreclient.NodeInterface
+	// Reconnect drops the clients' connections. One that lost its packets is slow to notice.
+	Reconnect func()
+}
+
+// Publisher publishes one node's slices. It writes nothing while they are right.
+type Publisher struct {
+	config Config
+	state  *state.DeviceState
+	status atomic.Pointer[Status]
+
+	// The rest belongs to Run.
+
+	// stored is what the server held when it last told us, by name. It is nil if that is in doubt.
+	stored map[string]*resourceapi.ResourceSlice
+	// lastVersions has the resource versions after our last write.
+	lastVersions map[string]string
+	owner        metav1.OwnerReference
+	watch        *sliceWatch
+	watches      sync.WaitGroup
+	fencing      fencing
+}
+
+// Status tells whether the API server holds what the node has.
+type Status struct {
+	// Published is set once it has done so.
+	Published bool
+	// BehindSince is when it was last known to, or zero if it still does.
+	BehindSince time.Time
+	// Err is why it does not.
+	Err error
+}
+
+// Lag returns for how long the slices have not been known to be right.
+func (s Status) Lag() time.Duration {
+	if s.BehindSince.IsZero() {
+		return 0
+	}
+	return time.Since(s.BehindSince)
+}
+
+// New returns a Publisher that has started nothing.
+func New(config Config, devices *state.DeviceState) *Publisher {
+	p := &Publisher{config: config, state: devices, fencing: fencing{taints: config.FenceMode == Taint}}
+	p.status.Store(&Status{BehindSince: time.Now(), Err: errors.New("they have not been published yet")})
+	return p
+}
+
+// Status returns the current status.
+func (p *Publisher) Status() Status { return *p.status.Load() }
+
+// Backoff returns the pauses between attempts to reach the API server.
+func Backoff() wait.Backoff {
+	return wait.Backoff{Duration: firstRetry, Factor: 2, Jitter: jitter, Steps: math.MaxInt, Cap: maxRetry}
+}
+
+// Run publishes until ctx ends, and leaves the slices in place. It writes nothing before the state
+// has settled, so that a restart does not take good GPUs away.
+func (p *Publisher) Run(ctx context.Context) {
+	defer p.watches.Wait()
+	defer p.stopWatch()
+	if _, err := p.state.Settled(ctx); err != nil {
+		return
+	}
+	// rereadAt is when to read the slices from the server again.
+	rereadAt := time.Now().Add(p.resyncDelay())
+	rereadWithin := func(d time.Duration) {
+		if at := time.Now().Add(d); at.Before(rereadAt) {
+			rereadAt = at
+		}
+	}
+	rewatch := Backoff()
+	rewatch.Cap = p.config.ResyncInterval
+	pauses := rewatch
+	for snapshot := p.publish(ctx); snapshot != nil; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-snapshot.Changed:
+			snapshot = p.publish(ctx)
+		case <-time.After(time.Until(rereadAt)):
+			p.stored = nil
+			snapshot = p.publish(ctx)
+			rereadAt = time.Now().Add(p.resyncDelay())
+		case event, open := <-p.watch.events():
+			if !open {
+				if time.Since(p.watch.started) > maxRetry {
+					pauses = rewatch
+				}
+				p.stopWatch()
+				p.fencing.checked = time.Time{} // The server may come back with other feature gates.
+				rereadWithin(pauses.Step())
+			} else if !p.knows(event) {
+				rereadWithin(foreignWritePause)
+			}
+		}
+	}
+}
+
+// resyncDelay spreads out nodes that were started together.
+func (p *Publisher) resyncDelay() time.Duration { return wait.Jitter(p.config.ResyncInterval, jitter) }
+
+// publish retries until the server holds the latest snapshot, which it returns, or ctx ends.
+func (p *Publisher) publish(ctx context.Context) *state.Snapshot {
+	logger := klog.FromContext(ctx)
+	pauses := Backoff()
+	for attempts := uint(1); ; attempts++ {
+		began, snapshot, status := time.Now(), p.state.Snapshot(), p.Status()
+		err := p.sync(ctx, snapshot)
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case err == nil:
+			if attempts > 2 || !status.Published {
+				logger.Info("ResourceSlices are in sync", "attempts", attempts, "lag", status.Lag().Round(time.Millisecond))
+			}
+			p.status.Store(&Status{Published: true})
+			return snapshot
+		case errors.Is(err, context.DeadlineExceeded):
+			p.config.Reconnect()
+		}
+
+		if status.BehindSince.IsZero() {
+			status.BehindSince = began
+		}
+		p.stored, status.Err = nil, fmt.Errorf("attempt %d: %w", attempts, err)
+		p.status.Store(&status)
+		// One failure is an everyday conflict. Prepare refuses fenced devices whatever the slices say.
+		if attempts > 1 && bits.OnesCount(attempts) == 1 {
+			logger.Error(err, "ResourceSlices are out of sync, and will be tried again", "attempts", attempts, "lag", status.Lag().Round(time.Millisecond))
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(pauses.Step()):
+		}
+	}
+}
+
+// request makes one API request under its deadline.
+func request[T any](ctx context.Context, what string, do func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	result, err := do(ctx)
+	if err != nil {
+		return result, fmt.Errorf("%s: %w", what, err)
+	}
+	return result, nil
+}
+
+// Blocked records why Run has not been called yet.
+func (p *Publisher) Blocked(err error) {
+	status := p.Status()
+	status.Err = err
+	p.status.Store(&status)
+}

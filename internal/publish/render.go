@@ -1,0 +1,145 @@
+package publish
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api"
+)
+
+// maxDevices is the most that a slice may hold once any device in it has a taint.
+const maxDevices = 64
+
+// Render returns the slices for a snapshot, without names and pool generation. It is a pure
+// function. Fenced devices are tainted or, without taints, left out.
+func Render(snapshot *state.Snapshot, nodeName string, taints bool) []resourceapi.ResourceSlice {
+	known := slices.DeleteFunc(slices.Clone(snapshot.Devices), func(d state.Device) bool { return d.GPU == nil })
+	// Devices are grouped before any is left out, so that a fence changes only one slice.
+	groups := slices.Collect(slices.Chunk(known, maxDevices))
+	if len(groups) == 0 {
+		groups = append(groups, nil) // An empty slice says "running, with nothing to offer".
+	}
+	rendered := make([]resourceapi.ResourceSlice, len(groups))
+	for i, group := range groups {
+		rendered[i].GenerateName = fmt.Sprintf("%s%s-", namePrefix(i), strings.TrimRight(truncate(api.DriverName+"-"+nodeName, 50), ".-"))
+		spec := &rendered[i].Spec
+		spec.Driver, spec.NodeName = api.DriverName, &nodeName
+		spec.Pool = resourceapi.ResourcePool{Name: nodeName, ResourceSliceCount: int64(len(groups))}
+		for _, d := range group {
+			if taints || !d.Fenced() {
+				spec.Devices = append(spec.Devices, renderDevice(d, snapshot.Driver))
+			}
+		}
+	}
+	return rendered
+}
+
+// namePrefix orders a pool's slices for the scheduler, as Kubernetes' own controller does.
+func namePrefix(index int) string { return fmt.Sprintf("%05x-", index) }
+
+func renderDevice(d state.Device, driver gpu.Driver) resourceapi.Device {
+	g := d.GPU
+	a, c := attributes{}, capacities{}
+	a.text(api.AttributeUUID, d.UUID)
+	a.text(api.AttributeHealth, string(d.Status.Verdict))
+	a.text(api.AttributeProductName, g.Product)
+	a.text(api.AttributeBrand, g.Brand)
+	a.text(api.AttributeArchitecture, g.Architecture)
+	a.text(api.AttributeAddressingMode, g.AddressingMode)
+	a.text(api.AttributePCIeRoot, g.PCIeRoot)
+	a.version(api.AttributeCUDAComputeCapability, g.ComputeCapability)
+	a.version(api.AttributeDriverVersion, driver.Version)
+	a.version(api.AttributeCUDADriverVersion, driver.CUDAVersion)
+	a.number(api.AttributeIndex, new(int64(g.Index)))
+	a.number(api.AttributeNUMANode, g.NUMANode)
+	if address, ok := gpu.ParseAddress(string(g.Address)); ok {
+		a.text(api.AttributePCIBusID, string(address))
+	}
+
+	if mig := d.Instance; mig == nil {
+		a.text(api.AttributeType, api.TypeGPU)
+		c.memory(g.MemoryBytes)
+	} else {
+		a.text(api.AttributeType, api.TypeMIG)
+		a.text(api.AttributeParentUUID, g.UUID)
+		a.text(api.AttributeProfile, mig.Profile)
+		c.memory(mig.MemoryBytes)
+		c.count(api.CapacityMultiprocessors, mig.Multiprocessors)
+		c.count(api.CapacityCopyEngines, mig.CopyEngines)
+		c.count(api.CapacityDecoders, mig.Decoders)
+		c.count(api.CapacityEncoders, mig.Encoders)
+		c.count(api.CapacityJPEGEngines, mig.JPEGEngines)
+		c.count(api.CapacityOFAEngines, mig.OFAEngines)
+		for i := 0; i < mig.Size && len(a)+len(c) < resourceapi.ResourceSliceMaxAttributesAndCapacitiesPerDevice; i++ {
+			c.count(api.CapacityMemorySlicePrefix+strconv.Itoa(mig.Start+i), 1)
+		}
+	}
+	return resourceapi.Device{Name: d.Name, Attributes: a, Capacity: c, Taints: renderTaints(d.Fences)}
+}
+
+// renderTaints returns one taint for each key. There are four keys, which is all that 1.34 allows.
+func renderTaints(fences []state.Fence) []resourceapi.DeviceTaint {
+	var taints []resourceapi.DeviceTaint
+	for _, f := range fences {
+		if !slices.ContainsFunc(taints, func(t resourceapi.DeviceTaint) bool { return t.Key == f.Key }) {
+			// The server stores whole seconds, and would set a new time if it were given none.
+			added := metav1.NewTime(f.Fault.Since.Truncate(time.Second))
+			taints = append(taints, resourceapi.DeviceTaint{Key: f.Key, Value: f.Value, Effect: resourceapi.DeviceTaintEffectNoSchedule, TimeAdded: &added})
+		}
+	}
+	return taints
+}
+
+// attributes and capacities take only what the API server accepts, since one bad value would
+// cost the whole slice. They leave out what is unknown.
+type (
+	attributes map[resourceapi.QualifiedName]resourceapi.DeviceAttribute
+	capacities map[resourceapi.QualifiedName]resourceapi.DeviceCapacity
+)
+
+func (a attributes) text(name, value string) {
+	if value = truncate(value, resourceapi.DeviceAttributeMaxValueLength); value != "" {
+		a[resourceapi.QualifiedName(name)] = resourceapi.DeviceAttribute{StringValue: &value}
+	}
+}
+
+func (a attributes) number(name string, value *int64) {
+	if value != nil {
+		a[resourceapi.QualifiedName(name)] = resourceapi.DeviceAttribute{IntValue: value}
+	}
+}
+
+// version turns "580.65.06" into "580.65.6" and "9.0" into "9.0.0".
+func (a attributes) version(name, value string) {
+	var numbers [3]uint64
+	for i, part := range strings.Split(value, ".") {
+		n, err := strconv.ParseUint(part, 10, 32)
+		if err != nil || i == len(numbers) {
+			return
+		}
+		numbers[i] = n
+	}
+	a[resourceapi.QualifiedName(name)] = resourceapi.DeviceAttribute{VersionValue: new(fmt.Sprintf("%d.%d.%d", numbers[0], numbers[1], numbers[2]))}
+}
+
+func (c capacities) memory(bytes uint64) {
+	if bytes > 0 && bytes <= math.MaxInt64 {
+		c[api.CapacityMemory] = resourceapi.DeviceCapacity{Value: *resource.NewQuantity(int64(bytes), resource.BinarySI)}
+	}
+}
+
+func (c capacities) count(name string, n int) {
+	c[resourceapi.QualifiedName(name)] = resourceapi.DeviceCapacity{Value: *resource.NewQuantity(int64(n), resource.DecimalSI)}
+}
+
+func truncate(s string, limit int) string { return strings.ToValidUTF8(s[:min(len(s), limit)], "") }

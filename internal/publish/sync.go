@@ -1,0 +1,184 @@
+package publish
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/gpuward/gpuward/internal/state"
+)
+
+type slice = resourceapi.ResourceSlice
+
+var errTaintsDropped = errors.New("the API server dropped a device taint")
+
+// sync returns nil only if the server holds the snapshot.
+func (p *Publisher) sync(ctx context.Context, snapshot *state.Snapshot) error {
+	if p.stored == nil {
+		if err := p.read(ctx); err != nil {
+			return err
+		}
+	}
+	if !p.fencing.known {
+		p.checkTaints(ctx)
+	}
+	err := p.write(ctx, snapshot)
+	if errors.Is(err, errTaintsDropped) {
+		p.fencing.learn(ctx, false)
+		return p.write(ctx, snapshot)
+	}
+	// A new fence is written first and our doubts are settled afterwards, so that it never waits.
+	if err == nil && p.fencing.inDoubt(snapshot) && p.checkTaints(ctx) {
+		return p.write(ctx, snapshot)
+	}
+	return err
+}
+
+// read asks the server for the Node and its slices, and makes sure that they are watched.
+func (p *Publisher) read(ctx context.Context) error {
+	node, err := request(ctx, "get the Node", func(ctx context.Context) (*corev1.Node, error) {
+		return p.config.Nodes.Get(ctx, p.config.NodeName, metav1.GetOptions{})
+	})
+	if err != nil {
+		return err
+	}
+	p.owner = metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}
+
+	list, err := request(ctx, "list ResourceSlices", func(ctx context.Context) (*resourceapi.ResourceSliceList, error) {
+		return p.config.Slices.List(ctx, ListOptions(p.config.NodeName))
+	})
+	if err != nil {
+		return err
+	}
+	p.stored = map[string]*slice{}
+	for i := range list.Items {
+		p.stored[list.Items[i].Name] = &list.Items[i]
+	}
+	// Changes that we did not make call for a new watch: the old one may have missed them.
+	if versions := p.versions(); p.watch == nil || !maps.Equal(versions, p.lastVersions) {
+		p.stopWatch()
+		p.startWatch(ctx, list.ResourceVersion)
+	}
+	return nil
+}
+
+func (p *Publisher) versions() map[string]string {
+	versions := map[string]string{}
+	for name, s := range p.stored {
+		versions[name] = s.ResourceVersion
+	}
+	return versions
+}
+
+// write makes the stored slices equal to those of the snapshot.
+func (p *Publisher) write(ctx context.Context, snapshot *state.Snapshot) error {
+	defer func() { p.lastVersions = p.versions() }()
+	want := Render(snapshot, p.config.NodeName, p.fencing.taints)
+	have, obsolete := p.match(len(want))
+	generation := nextGeneration(want, have, obsolete)
+	for i := range want {
+		want[i].Spec.Pool.Generation = generation
+		want[i].OwnerReferences = []metav1.OwnerReference{p.owner}
+		if err := p.writeSlice(ctx, &want[i], have[i]); err != nil {
+			return err
+		}
+	}
+	for _, s := range obsolete {
+		if s.DeletionTimestamp != nil {
+			continue
+		}
+		_, err := request(ctx, "delete ResourceSlice "+s.Name, func(ctx context.Context) (struct{}, error) {
+			return struct{}{}, p.config.Slices.Delete(ctx, s.Name, metav1.DeleteOptions{})
+		})
+		if err != nil && !apierrors.IsNotFound(err) {
+			return err
+		}
+		delete(p.stored, s.Name)
+	}
+	return nil
+}
+
+// match returns the stored slice for each of count positions, or nil, and those that are left over.
+func (p *Publisher) match(count int) (have, obsolete []*slice) {
+	have = make([]*slice, count)
+	for _, name := range slices.Sorted(maps.Keys(p.stored)) {
+		obsolete = append(obsolete, p.stored[name])
+	}
+	for i := range have {
+		if j := slices.IndexFunc(obsolete, func(s *slice) bool {
+			return strings.HasPrefix(s.Name, namePrefix(i)) && s.Spec.Pool.Name == p.config.NodeName && s.DeletionTimestamp == nil
+		}); j >= 0 {
+			have[i] = obsolete[j]
+			obsolete = slices.Delete(obsolete, j, j+1)
+		}
+	}
+	return have, obsolete
+}
+
+// nextGeneration keeps the pool's generation if one update makes the pool right. Any larger change
+// takes a new generation, which the scheduler ignores until all of its slices are there.
+func nextGeneration(want []slice, have, obsolete []*slice) int64 {
+	var newest int64
+	for _, s := range slices.Concat(have, obsolete) {
+		if s != nil {
+			newest = max(newest, s.Spec.Pool.Generation)
+		}
+	}
+	changes := 0
+	for i, s := range have {
+		if s == nil || s.Spec.Pool.Generation != newest {
+			return newest + 1
+		}
+		spec := want[i].Spec
+		if spec.Pool.Generation = newest; !equality.Semantic.DeepEqual(spec, s.Spec) {
+			changes++
+		}
+	}
+	if changes > 1 || slices.ContainsFunc(obsolete, func(s *slice) bool { return s.Spec.Pool.Generation == newest }) {
+		return newest + 1
+	}
+	return newest
+}
+
+func (p *Publisher) writeSlice(ctx context.Context, want, have *slice) error {
+	matches := func(s *slice) bool {
+		return equality.Semantic.DeepEqual(want.Spec, s.Spec) && equality.Semantic.DeepEqual(want.OwnerReferences, s.OwnerReferences)
+	}
+	if have != nil && matches(have) {
+		return nil
+	}
+	got, err := request(ctx, "write a ResourceSlice", func(ctx context.Context) (*slice, error) {
+		if have == nil {
+			return p.config.Slices.Create(ctx, want, metav1.CreateOptions{})
+		}
+		update := have.DeepCopy()
+		update.Spec, update.OwnerReferences = want.Spec, want.OwnerReferences
+		return p.config.Slices.Update(ctx, update, metav1.UpdateOptions{})
+	})
+	if err != nil {
+		return err
+	}
+	p.stored[got.Name] = got
+	switch {
+	case hasTaint(want) && !hasTaint(got):
+		return errTaintsDropped
+	case !matches(got):
+		return fmt.Errorf("the API server stored ResourceSlice %s with changes, as a mutating webhook would make", got.Name)
+	}
+	klog.FromContext(ctx).V(2).Info("ResourceSlice written", "name", got.Name, "devices", len(got.Spec.Devices))
+	return nil
+}
+
+func hasTaint(s *slice) bool {
+	return slices.ContainsFunc(s.Spec.Devices, func(d resourceapi.Device) bool { return len(d.Taints) > 0 })
+}

@@ -1,0 +1,56 @@
+package report
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/internal/state"
+)
+
+// healthCollector computes the health metrics from one snapshot at each scrape.
+type healthCollector struct {
+	state                                *state.DeviceState
+	health, fenced, sources, unmonitored *prometheus.Desc
+}
+
+func newHealthCollector(devices *state.DeviceState) *healthCollector {
+	return &healthCollector{
+		state:       devices,
+		health:      prometheus.NewDesc("gpuward_gpu_health", "1 for the GPU's verdict, and 0 for the others.", []string{"device", "health"}, nil),
+		fenced:      prometheus.NewDesc("gpuward_gpu_fenced", "1 if the GPU, or a part of it, gets no new work.", []string{"device"}, nil),
+		sources:     prometheus.NewDesc("gpuward_gpu_source_up", "1 if the health source works for the GPU.", []string{"device", "source"}, nil),
+		unmonitored: prometheus.NewDesc("gpuward_gpus_unmonitored", "GPUs whose health cannot be seen.", nil, nil),
+	}
+}
+
+func (c *healthCollector) Describe(descs chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{c.health, c.fenced, c.sources, c.unmonitored} {
+		descs <- desc
+	}
+}
+
+func (c *healthCollector) Collect(metrics chan<- prometheus.Metric) {
+	flag := func(desc *prometheus.Desc, set bool, labels ...string) {
+		value := 0.0
+		if set {
+			value = 1
+		}
+		metrics <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+	}
+	snapshot, on := c.state.Snapshot(), c.state.Mode() != state.Off
+	unmonitored := 0.0
+	for _, g := range snapshot.GPUs {
+		for _, verdict := range []health.Verdict{health.Healthy, health.Degraded, health.Unhealthy, health.Unknown} {
+			flag(c.health, g.Status.Verdict == verdict, g.Label(), string(verdict))
+		}
+		flag(c.fenced, g.Fenced(), g.Label())
+		seen := g.Status.Blind == ""
+		flag(c.sources, seen, g.Label(), string(health.SourceProbe))
+		flag(c.sources, seen && g.Unwatched == "", g.Label(), string(health.SourceEvent))
+		flag(c.sources, on && snapshot.NoKernelLog == "", g.Label(), string(health.SourceKernelLog))
+		if !seen {
+			unmonitored++
+		}
+	}
+	metrics <- prometheus.MustNewConstMetric(c.unmonitored, prometheus.GaugeValue, unmonitored)
+}

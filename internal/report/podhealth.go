@@ -1,0 +1,76 @@
+// Package report tells the kubelet and Prometheus what the state says.
+package report
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"k8s.io/dynamic-resource-allocation/kubeletplugin"
+
+	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/internal/state"
+)
+
+const (
+	// healthTimeout is when the kubelet takes a report for stale. Before 1.35 it cannot be changed.
+	healthTimeout = 30 * time.Second
+	healthRefresh = healthTimeout / 3
+)
+
+// StreamPodHealth sends the health of every device, withheld ones too: at once, on each change and
+// well inside the kubelet's timeout. A reader that stalls holds up only its own stream.
+//
+// A repeat cannot hide a stuck monitor, since a late probe makes its GPU Unknown.
+func StreamPodHealth(ctx context.Context, devices *state.DeviceState, pool string, reports chan<- kubeletplugin.DeviceHealthReport) {
+	var sent []kubeletplugin.DeviceHealth
+	refresh := time.NewTimer(0)
+	defer refresh.Stop()
+	for snapshot := devices.Snapshot(); ; {
+		due := false
+		select {
+		case <-ctx.Done():
+			return
+		case <-refresh.C:
+			due = true
+		case <-snapshot.Changed:
+		}
+		// The first probes take a moment, in which the kubelet should keep what it knows.
+		if snapshot = devices.Snapshot(); !snapshot.Settled {
+			continue
+		}
+		current := podHealth(snapshot, pool)
+		if !due && sent != nil && slices.Equal(current, sent) {
+			continue
+		}
+		report := kubeletplugin.DeviceHealthReport{Devices: slices.Clone(current)}
+		for i := range report.Devices {
+			report.Devices[i].LastUpdated = time.Now()
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case reports <- report:
+			sent = current
+			refresh.Reset(healthRefresh)
+		}
+	}
+}
+
+func podHealth(snapshot *state.Snapshot, pool string) []kubeletplugin.DeviceHealth {
+	devices := make([]kubeletplugin.DeviceHealth, len(snapshot.Devices))
+	for i, d := range snapshot.Devices {
+		devices[i] = kubeletplugin.DeviceHealth{PoolName: pool, DeviceName: d.Name, HealthCheckTimeout: healthTimeout, Message: d.Status.Message()}
+		switch d.Status.Verdict {
+		case health.Healthy:
+			devices[i].Health = kubeletplugin.HealthStatusHealthy
+		case health.Degraded:
+			devices[i].Health, devices[i].Message = kubeletplugin.HealthStatusHealthy, "degraded: "+devices[i].Message
+		case health.Unhealthy:
+			devices[i].Health = kubeletplugin.HealthStatusUnhealthy
+		case health.Unknown:
+			devices[i].Health = kubeletplugin.HealthStatusUnknown
+		}
+	}
+	return devices
+}

@@ -1,0 +1,168 @@
+package state
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/health"
+)
+
+// Node is what is known about a node's GPUs. It has one owner, the monitor.
+type Node struct {
+	BootID string
+	Driver gpu.Driver
+	// Slots are in the order of their addresses.
+	Slots []Slot
+	// Health holds what is true of all GPUs.
+	Health      health.Record
+	Maintenance Maintenance
+	// NoKernelLog says why the kernel log cannot be read, or is empty.
+	NoKernelLog string
+	// Settled is set once the first look at the hardware is over, whatever it found.
+	Settled bool
+}
+
+// Slot is a PCI slot that holds, or once held, a GPU. The name belongs to the slot, because
+// claims refer to it. The health belongs to the card.
+type Slot struct {
+	// Address is the card's UUID if NVML gives no address.
+	Address gpu.Address
+	// Name, UUID and Product are empty until NVML has shown a card in the slot.
+	Name, UUID, Product string
+	// Identified is set if NVML has shown the card since the last boot.
+	Identified bool
+	// OnBus is set if sysfs has listed a GPU here since the last boot.
+	OnBus bool
+	// OffBus is set while sysfs says that this GPU is gone, whatever NVML remembers of it.
+	OffBus bool
+	// PassedThrough is set while the card is set aside for a virtual machine.
+	PassedThrough bool
+	// Card is nil until this process has described and probed the card. It is never changed in place.
+	Card *gpu.GPU
+	// Unwatched says why the card's NVML events do not arrive, or is empty.
+	Unwatched string
+	Health    health.Record
+}
+
+// Expected reports whether NVML should show a GPU in the slot.
+func (s Slot) Expected() bool { return (s.Name != "" || s.OnBus) && !s.PassedThrough }
+
+// Label names the slot for people.
+func (s Slot) Label() string { return cmp.Or(s.Name, string(s.Address)) }
+
+// Maintenance is a time during which no NVML handle is open. The zero value is none.
+type Maintenance struct {
+	Until time.Time
+	// GPUs are the slots that the operator has named, each with the time of naming.
+	GPUs map[gpu.Address]time.Time
+}
+
+// Active reports whether the maintenance has begun and has not been ended.
+func (m Maintenance) Active() bool { return !m.Until.IsZero() }
+
+// Slot returns the slot at address, and adds it if it is new. The pointer is valid until the
+// next slot is added.
+func (n *Node) Slot(address gpu.Address) *Slot {
+	i, found := slices.BinarySearchFunc(n.Slots, address, func(s Slot, a gpu.Address) int { return cmp.Compare(s.Address, a) })
+	if !found {
+		n.Slots = slices.Insert(n.Slots, i, Slot{Address: address})
+	}
+	return &n.Slots[i]
+}
+
+// Find returns the GPU that an operator means by a device name, a UUID or a PCI address.
+func (n *Node) Find(name string) (gpu.Address, error) {
+	name = strings.TrimSpace(name)
+	address, _ := gpu.ParseAddress(name)
+	var known []string
+	for _, s := range n.Slots {
+		if !s.Expected() {
+			continue
+		}
+		if s.Address == address || name != "" && (strings.EqualFold(s.Name, name) || strings.EqualFold(s.UUID, name)) {
+			return s.Address, nil
+		}
+		known = append(known, s.Label())
+	}
+	return "", fmt.Errorf("no GPU is called %q: give a UUID, a PCI address or one of [%s]", name, strings.Join(known, " "))
+}
+
+// Identify records that NVML shows g. It returns g's slot, and the UUID of the card that g has
+// replaced there, if any.
+func (n *Node) Identify(g gpu.GPU) (slot *Slot, replaced string) {
+	if i := slices.IndexFunc(n.Slots, func(s Slot) bool { return s.UUID == g.UUID && s.Address != g.Address }); i >= 0 {
+		switch old := n.Slots[i]; {
+		case g.Address == "":
+			g.Address = old.Address
+		case old.Address == gpu.Address(old.UUID):
+			// NVML has begun to give the card's address.
+			n.Slots = slices.Delete(n.Slots, i, i+1)
+			old.Address = g.Address
+			*n.Slot(g.Address) = old
+		default:
+			// The card has moved, and takes its health along.
+			n.Slots[i] = Slot{Address: old.Address, Name: old.Name, OnBus: old.OnBus}
+			slot = n.Slot(g.Address)
+			replaced = slot.UUID
+			slot.UUID, slot.Card, slot.Health = g.UUID, nil, old.Health
+		}
+	}
+
+	slot = n.Slot(cmp.Or(g.Address, gpu.Address(g.UUID)))
+	if slot.UUID != g.UUID {
+		// Until NVML shows a card, an XID for the slot in this boot is about that card.
+		faults := slices.DeleteFunc(slices.Clone(slot.Health.Faults), func(f health.Fault) bool {
+			return slot.Identified || f.Repaired || f.Kind != health.KindXID
+		})
+		replaced = slot.UUID
+		slot.UUID, slot.Card, slot.Health = g.UUID, nil, health.Record{Faults: faults}
+	}
+	slot.Product, slot.Identified = cmp.Or(g.Product, slot.Product), true
+	if slot.Name == "" {
+		slot.Name = n.freeName(g.Minor)
+	}
+	return slot, replaced
+}
+
+// freeName returns NVIDIA's name for the GPU with the given minor, unless another slot has it.
+func (n *Node) freeName(minor int) string {
+	for next := len(n.Slots) - 1; ; next++ {
+		name := fmt.Sprintf("gpu-%d", minor)
+		if !slices.ContainsFunc(n.Slots, func(s Slot) bool { return s.Name == name }) {
+			return name
+		}
+		minor = next
+	}
+}
+
+// Reboot records that the node is in a new boot.
+func (n *Node) Reboot(bootID string) {
+	n.BootID, n.Health = bootID, n.Health.Rebooted()
+	n.Maintenance = Maintenance{}
+	n.Slots = slices.DeleteFunc(n.Slots, func(s Slot) bool { return s.Name == "" })
+	for i := range n.Slots {
+		s := &n.Slots[i]
+		s.Identified, s.OnBus, s.OffBus, s.Health = false, false, false, s.Health.Rebooted()
+	}
+}
+
+// Judge applies one observation.
+func (n *Node) Judge(policy health.Policy, o health.Observation) {
+	if o.Address == "" {
+		n.Health = policy.Judge(n.Health, o)
+		return
+	}
+	slot := n.Slot(o.Address)
+	if slot.PassedThrough || slot.OffBus && o.Kind == health.KindProbe || o.UUID != "" && o.UUID != slot.UUID {
+		return
+	}
+	slot.Health = policy.Judge(slot.Health, o)
+	if o.Kind == health.KindProbe {
+		// One GPU that answers shows that the driver does.
+		n.Health = policy.Judge(n.Health, health.Observation{Fact: health.Fact{Kind: health.KindProbe}, At: o.At})
+	}
+}

@@ -1,0 +1,127 @@
+package state
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpuward/gpuward/internal/health"
+)
+
+// Claim identifies a ResourceClaim. One that was recovered from a damaged file may lack its name.
+type Claim struct {
+	UID, Namespace, Name string
+}
+
+func (c Claim) String() string {
+	if c.Name == "" {
+		return "with UID " + c.UID
+	}
+	return fmt.Sprintf("%s/%s (UID %s)", c.Namespace, c.Name, c.UID)
+}
+
+// Request asks for one device.
+type Request struct {
+	Device string
+	// Admin asks to look at the device, whoever holds it and however sick it is.
+	Admin bool
+	// Tolerates reports whether the claim accepts a fence. Nil accepts none.
+	Tolerates func(Fence) bool
+}
+
+// FencedError refuses a device because of a fault.
+type FencedError struct {
+	Device Device
+	Fault  health.Fault
+}
+
+func (e *FencedError) Error() string {
+	why := e.Fault.Explain()
+	return fmt.Sprintf("%s (%s) is unhealthy: %s. Delete this pod to have it scheduled on another GPU. To repair the node: %s.",
+		e.Device.Name, e.Device.UUID, why.Cause, why.Remedy)
+}
+
+// HeldError refuses a device because another claim holds it.
+type HeldError struct {
+	Device string
+	Holder Claim
+}
+
+func (e *HeldError) Error() string {
+	return fmt.Sprintf("%s is still held by claim %s. It is freed when that claim's containers have stopped, and this pod then starts by itself.",
+		e.Device, e.Holder)
+}
+
+// Reserve checks that the claim may have all the requested devices now, and holds them for it.
+// It returns them in the order of the requests, with the snapshot that they are from. It checks
+// health again for a claim that it has seen, and a refusal changes nothing.
+func (d *DeviceState) Reserve(claim Claim, requests []Request) ([]Device, *Snapshot, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	devices := make([]Device, len(requests))
+	for i, r := range requests {
+		device, found := d.snapshot.Device(r.Device)
+		if !found {
+			return nil, nil, fmt.Errorf("%s is not a device of this node. Delete this pod to have it scheduled on another GPU", r.Device)
+		}
+		if err := r.admit(device); err != nil {
+			return nil, nil, err
+		}
+		if _, holds := d.holders[r.Device][claim.UID]; !holds && !r.Admin {
+			for _, holder := range d.holders[r.Device] {
+				return nil, nil, &HeldError{r.Device, holder}
+			}
+		}
+		devices[i] = device
+	}
+	d.hold(claim, requests)
+	return devices, d.snapshot, nil
+}
+
+func (r Request) admit(device Device) error {
+	accepts := func(f Fence) bool {
+		return device.GPU != nil && !f.Fault.Unreachable() && (r.Admin || r.Tolerates != nil && r.Tolerates(f))
+	}
+	if i := slices.IndexFunc(device.Fences, func(f Fence) bool { return !accepts(f) }); i >= 0 {
+		return &FencedError{device, device.Fences[i].Fault}
+	}
+	if device.GPU == nil {
+		return fmt.Errorf("%s (%s) is not available yet: %s. This pod starts by itself when it is", device.Name, device.UUID, device.Status.Message())
+	}
+	return nil
+}
+
+// Restore holds devices for a claim that was prepared earlier, in place of what it held. It
+// checks nothing: the claim's containers may be running.
+func (d *DeviceState) Restore(claim Claim, requests []Request) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.hold(claim, requests)
+}
+
+// Release frees what the claim with the given UID holds.
+func (d *DeviceState) Release(uid string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.release(uid)
+}
+
+func (d *DeviceState) hold(claim Claim, requests []Request) {
+	d.release(claim.UID)
+	for _, r := range requests {
+		if r.Admin {
+			continue
+		}
+		if d.holders[r.Device] == nil {
+			d.holders[r.Device] = map[string]Claim{}
+		}
+		d.holders[r.Device][claim.UID] = claim
+		d.holds[claim.UID] = append(d.holds[claim.UID], r.Device)
+	}
+}
+
+func (d *DeviceState) release(uid string) {
+	for _, device := range d.holds[uid] {
+		delete(d.holders[device], uid)
+	}
+	delete(d.holds, uid)
+}

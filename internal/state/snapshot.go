@@ -1,0 +1,197 @@
+package state
+
+import (
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/pkg/api"
+)
+
+// Mode is what is done about health.
+type Mode string
+
+// The modes.
+const (
+	// Enforce fences unhealthy devices.
+	Enforce Mode = "enforce"
+	// Observe reports health and fences nothing.
+	Observe Mode = "observe"
+	// Off does not look at health.
+	Off Mode = "off"
+)
+
+// Snapshot is the state at one moment. Every output is computed from one, so outputs cannot
+// disagree. It must not be changed.
+type Snapshot struct {
+	BootID      string
+	Driver      gpu.Driver
+	Maintenance Maintenance
+	// NoNVML and NoKernelLog say why that source is unavailable, or are empty.
+	NoNVML, NoKernelLog string
+	// Settled is set once the first look at the hardware is over. Until then, a device that is
+	// not listed may simply not have been found yet.
+	Settled bool
+	// GPUs has one entry for each physical GPU that the node should have, in PCI order.
+	GPUs []GPU
+	// Devices has what claims can name, in PCI order: whole GPUs and MIG devices.
+	Devices []Device
+	// Names has the device name of each slot that has one, by address.
+	Names map[string]string
+	// Changed is closed when a newer snapshot differs in more than counts and times.
+	Changed <-chan struct{}
+}
+
+// GPU is a physical GPU, with the worst health of its parts.
+type GPU struct {
+	Slot
+	Condition
+}
+
+// Device is a whole GPU or a MIG device.
+type Device struct {
+	Name    string
+	Address gpu.Address
+	UUID    string
+	// GPU is nil if NVML has not shown the device to this process. It then cannot be offered.
+	GPU *gpu.GPU
+	// Instance is set for a MIG device.
+	Instance *gpu.Instance
+	Condition
+}
+
+// Scope returns the part of its GPU that the device is.
+func (d Device) Scope() gpu.Scope {
+	if d.Instance == nil {
+		return gpu.Scope{}
+	}
+	return d.Instance.Scope
+}
+
+// Condition is a device's health, and what is done about it.
+type Condition struct {
+	Status health.Status
+	// Fences keep new work off the device. The most telling one is first.
+	Fences []Fence
+}
+
+// Fenced reports whether the device gets no new work.
+func (c Condition) Fenced() bool { return len(c.Fences) > 0 }
+
+// Explain explains the fence, or else the verdict.
+func (c Condition) Explain() health.Explanation {
+	if c.Fenced() {
+		return c.Fences[0].Fault.Explain()
+	}
+	return c.Status.Explain()
+}
+
+// Fence is a fault, and the taint that stands for it.
+type Fence struct {
+	Key, Value string
+	Fault      health.Fault
+}
+
+// GPU returns the GPU in the slot at address.
+func (s *Snapshot) GPU(address gpu.Address) (GPU, bool) {
+	for i := range s.GPUs {
+		if s.GPUs[i].Address == address {
+			return s.GPUs[i], true
+		}
+	}
+	return GPU{}, false
+}
+
+// Device returns the device with the given name.
+func (s *Snapshot) Device(name string) (Device, bool) {
+	for i := range s.Devices {
+		if s.Devices[i].Name == name {
+			return s.Devices[i], true
+		}
+	}
+	return Device{}, false
+}
+
+func newSnapshot(n *Node, mode Mode) *Snapshot {
+	s := &Snapshot{BootID: n.BootID, Driver: n.Driver, Maintenance: n.Maintenance, Settled: n.Settled}
+	s.NoNVML, s.NoKernelLog = n.Health.Blind, n.NoKernelLog
+	s.Names = map[string]string{}
+	for _, slot := range n.Slots {
+		if slot.Name != "" {
+			s.Names[string(slot.Address)] = slot.Name
+		}
+		if !slot.Expected() {
+			continue
+		}
+		whole := n.condition(slot, gpu.Scope{}, mode)
+		s.GPUs = append(s.GPUs, GPU{slot, whole})
+		switch {
+		case slot.Name == "":
+		case slot.Card == nil || !slot.Card.MIG:
+			s.Devices = append(s.Devices, Device{slot.Name, slot.Address, slot.UUID, slot.Card, nil, whole})
+		default:
+			for i := range slot.Card.Instances {
+				mig := &slot.Card.Instances[i]
+				s.Devices = append(s.Devices, Device{mig.Name(slot.Name), slot.Address, mig.UUID, slot.Card, mig, n.condition(slot, mig.Scope, mode)})
+			}
+		}
+	}
+	return s
+}
+
+func (n *Node) condition(slot Slot, scope gpu.Scope, mode Mode) Condition {
+	card, node := slot.Health, n.Health
+	switch {
+	case mode == Off:
+		card, node = health.Record{Blind: "health monitoring is off"}, health.Record{}
+	case slot.Card == nil && card.Blind == "":
+		card.Blind = "NVML has not shown the GPU yet"
+	}
+	c := Condition{Status: health.StatusOf(scope, card, node)}
+	if mode == Enforce {
+		c.Fences = fences(c.Status.Faults)
+	}
+	if since, named := n.Maintenance.GPUs[slot.Address]; named {
+		hold := health.Fault{Kind: health.KindMaintenance, Source: health.SourceOperator, Fences: true, Since: since}
+		c.Fences = append(c.Fences, Fence{Key: api.TaintMaintenance, Fault: hold})
+	}
+	return c
+}
+
+func fences(faults []health.Fault) []Fence {
+	hasXID := slices.ContainsFunc(faults, func(f health.Fault) bool { return f.Fences && f.Kind == health.KindXID })
+	var fences []Fence
+	for _, f := range faults {
+		switch {
+		case !f.Fences:
+		case f.Kind == health.KindXID:
+			fences = append(fences, Fence{api.TaintXID, strconv.Itoa(f.Code), f})
+		case f.Absent():
+			fences = append(fences, Fence{api.TaintGPULost, "", f})
+		case f.Kind == health.KindRecoveryAction && hasXID:
+			// The XID stands for it, so that a claim which tolerates XIDs needs nothing more.
+		default:
+			fences = append(fences, Fence{api.TaintUnhealthy, string(f.Kind), f})
+		}
+	}
+	return fences
+}
+
+// sameAs reports whether the snapshots differ only in counts and times.
+func (s *Snapshot) sameAs(other *Snapshot) bool {
+	return s.Settled == other.Settled && s.Driver == other.Driver && s.NoNVML == other.NoNVML &&
+		s.NoKernelLog == other.NoKernelLog && s.Maintenance.Until.Equal(other.Maintenance.Until) &&
+		slices.EqualFunc(s.GPUs, other.GPUs, func(a, b GPU) bool {
+			return a.Address == b.Address && a.Name == b.Name && a.UUID == b.UUID && a.Card == b.Card &&
+				a.Unwatched == b.Unwatched && a.Status.Blind == b.Status.Blind && len(a.Fences) == len(b.Fences) &&
+				slices.EqualFunc(a.Status.Faults, b.Status.Faults, sameFault)
+		})
+}
+
+func sameFault(a, b health.Fault) bool {
+	a.LastSeen, a.Count = time.Time{}, 0
+	b.LastSeen, b.Count = time.Time{}, 0
+	return a == b
+}

@@ -1,0 +1,66 @@
+// Package api holds the names and formats that other programs may rely on when they read
+// gpuward's ResourceSlices or write claims for it.
+package api
+
+// DriverName is the DRA driver that gpuward serves. It is NVIDIA's, so that existing
+// DeviceClasses and claims keep working.
+const DriverName = "gpu.nvidia.com"
+
+// Device attributes. An attribute that the hardware does not report is left out.
+const (
+	AttributeType                  = "type"
+	AttributeUUID                  = "uuid"
+	AttributeParentUUID            = "parentUUID"
+	AttributeProfile               = "profile"
+	AttributeProductName           = "productName"
+	AttributeBrand                 = "brand"
+	AttributeArchitecture          = "architecture"
+	AttributeCUDAComputeCapability = "cudaComputeCapability"
+	AttributeDriverVersion         = "driverVersion"
+	AttributeCUDADriverVersion     = "cudaDriverVersion"
+	AttributeAddressingMode        = "addressingMode"
+	AttributeIndex                 = "index"
+	AttributeHealth                = "health"
+	AttributePCIBusID              = "resource.kubernetes.io/pciBusID"
+	AttributePCIeRoot              = "resource.kubernetes.io/pcieRoot"
+	AttributeNUMANode              = "resource.kubernetes.io/numaNode"
+)
+
+// Values of [AttributeType].
+const (
+	TypeGPU = "gpu"
+	TypeMIG = "mig"
+)
+
+// Values of [AttributeHealth].
+const (
+	HealthHealthy   = "Healthy"
+	HealthDegraded  = "Degraded"
+	HealthUnhealthy = "Unhealthy"
+	HealthUnknown   = "Unknown"
+)
+
+// Device capacities. A whole GPU has only [CapacityMemory].
+const (
+	CapacityMemory          = "memory"
+	CapacityMultiprocessors = "multiprocessors"
+	CapacityCopyEngines     = "copyEngines"
+	CapacityDecoders        = "decoders"
+	CapacityEncoders        = "encoders"
+	CapacityJPEGEngines     = "jpegEngines"
+	CapacityOFAEngines      = "ofaEngines"
+	// CapacityMemorySlicePrefix is followed by the number of a memory slice that a MIG device occupies.
+	CapacityMemorySlicePrefix = "memorySlice"
+)
+
+// Keys of the NoSchedule taints on a fenced device.
+const (
+	// TaintXID has the decimal XID as its value.
+	TaintXID = "gpu.nvidia.com/xid"
+	// TaintGPULost marks a GPU that is off the bus or missing from NVML. It has no value.
+	TaintGPULost = "gpu.nvidia.com/gpu-lost"
+	// TaintUnhealthy marks any other fault, and has the kind of fault as its value.
+	TaintUnhealthy = "gpuward.dev/unhealthy"
+	// TaintMaintenance marks a GPU that an operator has named for maintenance. It has no value.
+	TaintMaintenance = "gpuward.dev/maintenance"
+)
