@@ -56,6 +56,7 @@ type GPU struct {
 	Index   int
 	Minor   int
 
+	Serial            string
 	Product           string
 	Brand             string
 	Architecture      string

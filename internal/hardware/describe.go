@@ -30,6 +30,7 @@ func (s *Session) Describe(index int) (gpu.GPU, error) {
 	}
 	g.Address, _ = gpu.ParseAddress(tryText(q, "nvmlDeviceGetPciInfo", device.GetPCIBusID))
 	g.Product, _ = try(q, "nvmlDeviceGetName", handle.GetName)
+	g.Serial, _ = try(q, "nvmlDeviceGetSerial", handle.GetSerial)
 	g.Brand = tryText(q, "nvmlDeviceGetBrand", device.GetBrandAsString)
 	g.Architecture = tryText(q, "nvmlDeviceGetArchitecture", device.GetArchitectureAsString)
 	g.ComputeCapability = tryText(q, "nvmlDeviceGetCudaComputeCapability", device.GetCudaComputeCapabilityAsString)

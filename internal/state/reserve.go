@@ -2,6 +2,7 @@ package state
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/gpuward/gpuward/internal/health"
@@ -96,6 +97,13 @@ func (d *DeviceState) Restore(claim Claim, requests []Request) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.hold(claim, requests)
+}
+
+// Holders returns the claims that hold a device, in no order. Admin access holds nothing.
+func (d *DeviceState) Holders(device string) []Claim {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Collect(maps.Values(d.holders[device]))
 }
 
 // Release frees what the claim with the given UID holds.
