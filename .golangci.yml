@@ -66,26 +66,25 @@ linters:
     #
     #   cli → plugin → {monitor, prepare, publish, report, control} → {state, checkpoint, worker, hardware, cdi, kmsg} → health → gpu
     #
-    # Anyone may import the leaves: internal/host, internal/atomicfile, internal/version and pkg/api.
+    # Anyone may import the leaves, internal/atomicfile, internal/version and pkg/api, and internal/host, which sits on gpu.
     # Tests may reach across layers, to set a scene.
     depguard:
       rules:
         leaves:
           list-mode: lax
-          files: ["**/internal/host/**", "**/internal/atomicfile/**", "**/internal/version/**", "**/internal/gpu/**", "!$test"]
+          files: ["**/internal/atomicfile/**", "**/internal/version/**", "**/internal/gpu/**", "!$test"]
           deny: &upward
             - {pkg: github.com/gpuward/gpuward/internal, desc: imports point down only}
           allow:
             - &atomicfile github.com/gpuward/gpuward/internal/atomicfile
-            - &host github.com/gpuward/gpuward/internal/host
             - &version github.com/gpuward/gpuward/internal/version
-        health:
+        health-and-host:
           list-mode: lax
-          files: ["**/internal/health/**", "!$test"]
+          files: ["**/internal/health/**", "**/internal/host/**", "!$test"]
           deny: *upward
           allow:
             - *atomicfile
-            - *host
+            - &host github.com/gpuward/gpuward/internal/host
             - *version
             - &gpu github.com/gpuward/gpuward/internal/gpu
         foundations:
