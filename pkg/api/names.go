@@ -63,4 +63,12 @@ const (
 	TaintUnhealthy = "gpuward.dev/unhealthy"
 	// TaintMaintenance marks a GPU that an operator has named for maintenance. It has no value.
 	TaintMaintenance = "gpuward.dev/maintenance"
+	// TaintCordon, TaintVerdict and TaintDrill stand for the holds of a GPU object. They have no value.
+	TaintCordon  = "gpuward.dev/cordon"
+	TaintVerdict = "gpuward.dev/verdict"
+	TaintDrill   = "gpuward.dev/drill"
 )
+
+// NodeConditionGPUUnhealthy is the Node condition that --node-condition keeps. It is True while a
+// GPU is fenced for a fault or an outside verdict.
+const NodeConditionGPUUnhealthy = "GPUUnhealthy"

@@ -1,0 +1,53 @@
+package v1alpha1
+
+import (
+	"cmp"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/client-go/gentype"
+	"k8s.io/client-go/rest"
+)
+
+// Where the API server keeps GPUs.
+const (
+	Group      = "gpuward.dev"
+	Version    = "v1alpha1"
+	APIVersion = Group + "/" + Version
+	Kind       = "GPU"
+	Resource   = "gpus"
+)
+
+// AddToScheme registers [GPU] and [GPUList].
+func AddToScheme(scheme *runtime.Scheme) error {
+	version := schema.GroupVersion{Group: Group, Version: Version}
+	scheme.AddKnownTypes(version, &GPU{}, &GPUList{})
+	metav1.AddToGroupVersion(scheme, version)
+	return nil
+}
+
+// Client has Get, List, Watch, Create, Update, UpdateStatus, Patch and Delete for GPUs. If the CRD
+// is not installed, List fails with NotFound.
+type Client = gentype.ClientWithList[*GPU, *GPUList]
+
+// NewClient returns a Client. It makes no request, and leaves config as it is.
+func NewClient(config *rest.Config) (*Client, error) {
+	scheme := runtime.NewScheme()
+	if err := AddToScheme(scheme); err != nil {
+		return nil, err
+	}
+	config = rest.CopyConfig(config)
+	config.APIPath, config.GroupVersion = "/apis", &schema.GroupVersion{Group: Group, Version: Version}
+	// Custom resources are not served as protobuf.
+	config.ContentType, config.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
+	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	config.UserAgent = cmp.Or(config.UserAgent, rest.DefaultKubernetesUserAgent())
+	client, err := rest.RESTClientFor(config)
+	if err != nil {
+		return nil, err
+	}
+	return gentype.NewClientWithList(Resource, client, runtime.NewParameterCodec(scheme), metav1.NamespaceNone,
+		func() *GPU { return &GPU{} }, func() *GPUList { return &GPUList{} }), nil
+}

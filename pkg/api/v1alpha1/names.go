@@ -1,0 +1,62 @@
+package v1alpha1
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+// Fields by which GPUs can be selected.
+const (
+	FieldNodeName = "spec.nodeName"
+	FieldUUID     = "status.uuid"
+	FieldHealth   = "status.health"
+)
+
+// Limits of the spec. Lengths are in characters.
+const (
+	MaxReasonLength    = 256
+	MaxByLength        = 128
+	MaxDurationSeconds = 86400
+)
+
+// Reasons of the Events that the plugin records on a GPU, its Node and the affected pods. Events
+// on a GPU or a Node are in the namespace default.
+const (
+	EventUnhealthy     = "GPUUnhealthy"
+	EventDegraded      = "GPUDegraded"
+	EventHealthUnknown = "GPUHealthUnknown"
+	EventHealthy       = "GPUHealthy"
+	// EventHeld and EventReleased are for a cordon or maintenance.
+	EventHeld     = "GPUHeld"
+	EventReleased = "GPUReleased"
+	// EventRefused says that a pod cannot start because its GPU is fenced.
+	EventRefused = "GPURefused"
+	// EventPodDeleted says that the plugin has deleted such a pod.
+	EventPodDeleted = "GPURefusedPodDeleted"
+)
+
+// ObjectName returns the name of the GPU object for a device of a node. A device's name has no
+// dot, so two GPUs never share one.
+func ObjectName(node, device string) string {
+	room := validation.DNS1123SubdomainMaxLength - len(device) - 1
+	if len(node) > room {
+		sum := sha256.Sum256([]byte(node))
+		hash := fmt.Sprintf("-%x", sum[:8])
+		node = strings.TrimRight(node[:max(room-len(hash), 0)], ".-") + hash
+	}
+	return node + "." + device
+}
+
+// UnnamedDevice returns spec.device for a GPU at a PCI address where NVML has never shown one.
+func UnnamedDevice(pciAddress string) string {
+	return "pci-" + strings.NewReplacer(":", "-", ".", "-").Replace(strings.ToLower(pciAddress))
+}
+
+// HasDevice reports whether a device of the GPU's node is the GPU or a part of it. It also knows
+// MIG devices that claims still name but that are gone from the status.
+func (g *GPU) HasDevice(name string) bool {
+	return name == g.Spec.Device || strings.HasPrefix(name, g.Spec.Device+"-mig-")
+}
