@@ -25,7 +25,10 @@ func (s *Service) plan(claim *resourceapi.ResourceClaim) ([]result, error) {
 	if len(results) == 0 {
 		return nil, fmt.Errorf("the claim has no device of driver %s", api.DriverName)
 	}
-	for _, r := range results {
+	for i, r := range results {
+		if r.Tolerations == nil {
+			results[i].Tolerations = requestedTolerations(claim, r.Request)
+		}
 		if r.Pool != s.config.NodeName {
 			return nil, fmt.Errorf("%s was allocated from pool %q, and this is node %q", r.Device, r.Pool, s.config.NodeName)
 		}
@@ -39,6 +42,22 @@ func (s *Service) plan(claim *resourceapi.ResourceClaim) ([]result, error) {
 		}
 	}
 	return results, nil
+}
+
+// requestedTolerations returns those of a request or a subrequest. The scheduler of 1.34 honours
+// them, but does not copy them into the allocation.
+func requestedTolerations(claim *resourceapi.ResourceClaim, name string) []resourceapi.DeviceToleration {
+	for _, request := range claim.Spec.Devices.Requests {
+		if request.Name == name && request.Exactly != nil {
+			return request.Exactly.Tolerations
+		}
+		for _, sub := range request.FirstAvailable {
+			if request.Name+"/"+sub.Name == name {
+				return sub.Tolerations
+			}
+		}
+	}
+	return nil
 }
 
 func ourResults(claim *resourceapi.ResourceClaim) []result {
