@@ -53,7 +53,7 @@ const (
 	clearedByQuiet   = "15 minutes of passing probes without a repeat"
 	clearedByReset   = "the recovery action going back to none, the end of this GPU's maintenance, or a reboot"
 	clearedByReboot  = "the recovery action going back to none, or a reboot"
-	clearedByNewCard = "a new card in the slot"
+	clearedByNewCard = "a new card in the slot, or a probe that no longer shows it"
 )
 
 // Explain returns the fault's cause, its remedy and the evidence that lifts it.

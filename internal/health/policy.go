@@ -72,6 +72,11 @@ func (p Policy) Review(r Record) Record {
 		class := p.Overrides.class(f.Code)
 		return class == ClassHarmless || class == ClassUnknown
 	})
+	for i, f := range r.Faults {
+		if f.Kind == KindXID && !f.Raised && !p.Overrides.class(f.Code).fencesAlone(f.Fatal) {
+			r.Faults[i].Fences = false
+		}
+	}
 	return r
 }
 
@@ -80,11 +85,15 @@ func (p Policy) xid(r *Record, o Observation) {
 	if class == ClassHarmless || class == ClassUnknown {
 		return
 	}
-	raised := r.standing(func(f Fault) bool { return f.Kind == KindRecoveryAction && f.Fences })
+	raised := r.standing(Fault.fencingAction)
 	vanished := o.Code == XIDFallenOffBus && r.standing(Fault.Absent)
 	fences := class.fencesAlone(o.Fatal)
 	if class.disputed() && (r.HasAction || raised) {
 		fences = raised
+	}
+	sameFence := func(f Fault) bool { return f.Fences && f.Kind == KindXID && f.Code == o.Code && f.Scope == o.Scope }
+	if !fences && slices.ContainsFunc(r.Faults, sameFence) && !r.standing(sameFence) {
+		return // What would not fence by itself must not void the evidence of a repair.
 	}
 	f := r.raise(o, KindXID, o.Code, fences)
 	f.Fatal = f.Fatal || o.Fatal
@@ -106,6 +115,14 @@ func (r *Record) action(o Observation, a gpu.Action) {
 			f.Fences, f.Raised, f.PassingSince = true, true, time.Time{}
 		}
 	}
+}
+
+func (f Fault) fencingAction() bool { return f.Kind == KindRecoveryAction && f.Fences }
+
+// mayNeedRepair reports whether the driver asks for a reset, a reboot or something that is new to us.
+func mayNeedRepair(reading gpu.Reading) bool {
+	a := reading.Action
+	return reading.HasAction && a != gpu.ActionNone && a != gpu.ActionDrainP2P && a != gpu.ActionRecoverIMEX
 }
 
 func (f Fault) inDispute(now time.Time) bool {
@@ -159,6 +176,23 @@ func (p Policy) probe(r *Record, o Observation) {
 		}
 	}
 	p.lift(r, o)
+	if reading.HasAction && !mayNeedRepair(reading) && !r.standing(Fault.fencingAction) {
+		p.reconsider(r, o.At)
+	}
+}
+
+// reconsider corrects the XIDs that were judged without knowing that, at the given time, the driver
+// asked for no repair. The order in which sources report then makes no difference.
+func (p Policy) reconsider(r *Record, at time.Time) {
+	for i := range r.Faults {
+		switch f := &r.Faults[i]; {
+		case f.Kind != KindXID:
+		case f.LastSeen.After(at):
+			f.Raised = false // That action had ended before the XID came.
+		case !f.Raised && p.Overrides.class(f.Code).disputed() && at.Sub(f.LastSeen) >= p.Settle:
+			f.Fences = false
+		}
+	}
 }
 
 // lift drops the faults that the probe o is evidence against, once a repeat offender has waited.
@@ -193,17 +227,21 @@ func (p Policy) refutes(o Observation, f Fault) bool {
 	if flag, isLevel := levels(reading)[f.Kind]; isLevel {
 		return flag == gpu.No || flag == gpu.Unread && f.Repaired
 	}
-	asks := reading.HasAction && (reading.Action.NeedsReset() || reading.Action.NeedsReboot())
 	switch f.Kind {
 	case KindLost, KindMissing, KindHung, KindResetRequired, KindDriverGone:
 		return true
 	case KindRecoveryAction:
-		return reading.HasAction && int(reading.Action) != f.Code || !reading.HasAction && f.Repaired
+		if !reading.HasAction {
+			return f.Repaired
+		}
+		// Another fencing action takes this one's place. One that is new to us may be as bad.
+		a := reading.Action
+		return int(a) != f.Code && (!f.Fences || !mayNeedRepair(reading) || a.NeedsReset() || a.NeedsReboot())
 	default:
 		if !f.Fences {
 			return f.Repaired || age >= quietPeriod
 		}
-		return !asks && (f.Repaired || f.Vanished || f.Raised && reading.HasAction)
+		return !mayNeedRepair(reading) && (f.Repaired || f.Vanished || f.Raised && reading.HasAction)
 	}
 }
 

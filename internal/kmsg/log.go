@@ -69,7 +69,7 @@ func (l *Log) Read(visit func(Record)) (more bool, err error) {
 		if !complete {
 			break
 		}
-		if record, ok := ParseRecord(string(line)); ok && !l.overlong {
+		if record, ok := ParseRecord(string(line)); ok && !l.overlong && len(line) <= maxRecord {
 			visit(record)
 		}
 		rest, l.overlong = after, false
