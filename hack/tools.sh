@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Gets development tools into the cache, and prints their folders as a PATH fragment.
 #
-#   hack/tools.sh NAME...         kubernetes (with etcd), containerd, runc, cni-plugins, helm, golangci-lint, shellcheck
+#   hack/tools.sh NAME...         kubernetes (with etcd), containerd, runc, cni-plugins, helm, golangci-lint, shellcheck,
+#                                 prometheus
 #   hack/tools.sh --k8s-version   print the Kubernetes version that "kubernetes" stands for
 #
 #   K8S         1.34 or 1.37. The default is the one at hand, else 1.34, which is quicker to get.
@@ -18,7 +19,7 @@ source "$hack/lib/common.sh"
 # describe TOOL sets:
 #   programs   what the tool consists of
 #   conda      its conda-forge packages, the first of which gives the version; none if conda-forge lacks it
-#   module     the module in hack/tools/TOOL/go.mod that gives the version; empty if it is not written in Go
+#   module     the module in hack/tools/TOOL/go.mod that gives the version; empty if it is not built here
 #   minutes    how long it takes to build on two cores
 describe() {
   programs=("$1") conda=() module='' minutes=1
@@ -34,7 +35,8 @@ describe() {
   helm) conda=(kubernetes-helm=4.2.0) module=helm.sh/helm/v4 minutes=4 ;;
   golangci-lint) conda=(golangci-lint=2.12.2) module=github.com/golangci/golangci-lint/v2 minutes=3 ;;
   shellcheck) conda=(shellcheck=0.11.0) ;;
-  *) die "unknown tool \"$1\": choose from kubernetes, containerd, runc, cni-plugins, helm, golangci-lint and shellcheck" ;;
+  prometheus) conda=(prometheus=2.34.0) ;;
+  *) die "unknown tool \"$1\": choose from kubernetes, containerd, runc, cni-plugins, helm, golangci-lint, shellcheck and prometheus" ;;
   esac
 }
 
