@@ -53,7 +53,8 @@ func encode[T document](value T) ([]byte, error) {
 func decode[T document](content []byte) (T, error) {
 	var value, none T
 	var e envelope
-	if err := json.Unmarshal(content, &e); err != nil {
+	// A later version may change all of the envelope but its version.
+	if err := json.Unmarshal(content, &e); err != nil && e.Version <= formatVersion {
 		return none, fmt.Errorf("%w: %w", ErrDamaged, err)
 	}
 	err := json.Unmarshal(e.Data, &value)

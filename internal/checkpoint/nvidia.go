@@ -9,6 +9,8 @@ import (
 	"os"
 	"slices"
 	"strings"
+
+	"github.com/gpuward/gpuward/pkg/api"
 )
 
 const (
@@ -130,14 +132,12 @@ func (c nvidiaClaim) adopt(uid string, cdiID func(uid, device string) string) (c
 			if !slices.Equal(device.Device.CDIDeviceIDs, []string{cdiID(uid, name)}) {
 				return claim, fmt.Sprintf("has the CDI IDs %q of another release", device.Device.CDIDeviceIDs)
 			}
-			var result nvidiaResult
-			if i := slices.IndexFunc(results, func(r nvidiaResult) bool { return r.Device == name }); i >= 0 {
-				result = results[i]
-			}
-			if result.ShareID != "" {
+			uses := slices.DeleteFunc(slices.Clone(results), func(r nvidiaResult) bool { return r.Driver != api.DriverName || r.Device != name })
+			if slices.ContainsFunc(uses, func(r nvidiaResult) bool { return r.ShareID != "" }) {
 				return claim, "uses consumable shares"
 			}
-			claim.Devices = append(claim.Devices, ClaimDevice{Name: name, UUID: uuid, AdminAccess: result.AdminAccess})
+			onlyAdmin := len(uses) > 0 && !slices.ContainsFunc(uses, func(r nvidiaResult) bool { return !r.AdminAccess })
+			claim.Devices = append(claim.Devices, ClaimDevice{Name: name, UUID: uuid, AdminAccess: onlyAdmin})
 		}
 	}
 	return claim, ""

@@ -1,0 +1,55 @@
+package checkpoint
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+)
+
+func TestNVIDIAsClaimsAreAdoptedOrRefusedByName(t *testing.T) {
+	const file = `{"checksum":1,"v2":{"checksum":2,"nodeBootID":"boot-1","preparedClaims":{"c1":{"checkpointState":"PrepareCompleted",
+		"status":{"allocation":{"devices":{"results":[{"driver":"gpu.nvidia.com","device":"gpu-3"}]}}},
+		"preparedDevices":[{"configState":{},"devices":[
+			{"mig":null,"gpu":{"info":{"uuid":"GPU-a"},"device":{"DeviceName":"gpu-3","CDIDeviceIDs":["c1-gpu-3"]}}}]}]}}}}`
+	adopted := func(uuid string, admin bool) []Claim {
+		return []Claim{{UID: "c1", BootID: "boot-1", Adopted: true, Devices: []ClaimDevice{{Name: "gpu-3", UUID: uuid, AdminAccess: admin}}}}
+	}
+	for _, c := range []struct {
+		name, from, to string
+		want           []Claim
+		wantErr        string
+	}{
+		{name: "a GPU", want: adopted("GPU-a", false)},
+		{name: "the older section", from: `"v2"`, to: `"v1"`, want: adopted("GPU-a", false)},
+		{name: "no boot ID", from: `boot-1`, want: adopted("GPU-a", false)},
+		{name: "MIG", from: `"mig":null,"gpu":{"info":{"uuid":"GPU-a"}`, to: `"gpu":null,"mig":{"concrete":{"migUUID":"MIG-b"}`, want: adopted("MIG-b", false)},
+		{name: "admin access", from: `"device":"gpu-3"`, to: `"device":"gpu-3","adminAccess":true`, want: adopted("GPU-a", true)},
+		{name: "another driver's gpu-3", from: `"results":[`, to: `"results":[{"driver":"example.com","device":"gpu-3","adminAccess":true},`, want: adopted("GPU-a", false)},
+		{name: "admin access beside plain use", from: `"results":[`, to: `"results":[{"driver":"gpu.nvidia.com","device":"gpu-3","adminAccess":true},`, want: adopted("GPU-a", false)},
+		{name: "an earlier boot", from: "boot-1", to: "boot-0"},
+		{name: "half prepared", from: "PrepareCompleted", to: "PrepareStarted"},
+		{name: "MPS", from: `"configState":{`, to: `"configState":{"mpsControlDaemonID":"x"`, wantErr: `"c1" uses MPS`},
+		{name: "VFIO", from: `"gpu":{`, to: `"vfio":{`, wantErr: `"c1" uses VFIO`},
+		{name: "shares", from: `"device":"gpu-3"`, to: `"device":"gpu-3","shareID":"s"`, wantErr: `"c1" uses consumable shares`},
+		{name: "a new kind", from: `"gpu":{`, to: `"npu":{`, wantErr: "unknown kind"},
+		{name: "other CDI IDs", from: `"c1-gpu-3"`, to: `"device=gpu-3"`, wantErr: "device=gpu-3"},
+		{name: "a path as UID", from: `"c1":`, to: `"../c1":`, wantErr: "invalid UID"},
+		{name: "a new section", from: `"v2"`, to: `"v3"`, wantErr: "neither a v1 nor a v2"},
+		{name: "not JSON", from: "{", wantErr: "damaged"},
+	} {
+		d := dirWith(t, "checkpoint.json", []byte(strings.Replace(file, c.from, c.to, 1)))
+		cdiID := func(uid, device string) string { return uid + "-" + device }
+		got, found, err := d.LoadNVIDIA("boot-1", cdiID)
+		if !found || (err != nil) != (c.wantErr != "") || err != nil && !strings.Contains(err.Error(), c.wantErr) {
+			t.Errorf("%s: found %t, error %v, want %q", c.name, found, err, c.wantErr)
+		}
+		if diff := cmp.Diff(c.want, got); diff != "" {
+			t.Errorf("%s (-want +got):\n%s", c.name, diff)
+		}
+		must(t, d.RetireNVIDIA())
+		if _, found, err := d.LoadNVIDIA("boot-1", cdiID); found || err != nil {
+			t.Errorf("%s, once retired: found %t, error %v", c.name, found, err)
+		}
+	}
+}
