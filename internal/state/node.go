@@ -104,28 +104,39 @@ func (n *Node) Identify(g gpu.GPU) (slot *Slot, replaced string) {
 			old.Address = g.Address
 			*n.Slot(g.Address) = old
 		default:
-			// The card has moved, and takes its health along.
-			n.Slots[i] = Slot{Address: old.Address, Name: old.Name, OnBus: old.OnBus}
+			// The card has moved, and takes its health along. The card that it displaces waits in
+			// the slot that it has left, until NVML shows where that one went.
 			slot = n.Slot(g.Address)
-			replaced = slot.UUID
-			slot.UUID, slot.Card, slot.Health = g.UUID, nil, old.Health
+			displaced := *slot
+			replaced = displaced.UUID
+			slot.insert(old)
+			n.Slot(old.Address).insert(displaced)
 		}
 	}
 
 	slot = n.Slot(cmp.Or(g.Address, gpu.Address(g.UUID)))
 	if slot.UUID != g.UUID {
-		// Until NVML shows a card, an XID for the slot in this boot is about that card.
-		faults := slices.DeleteFunc(slices.Clone(slot.Health.Faults), func(f health.Fault) bool {
-			return slot.Identified || f.Repaired || f.Kind != health.KindXID
-		})
 		replaced = slot.UUID
-		slot.UUID, slot.Card, slot.Health = g.UUID, nil, health.Record{Faults: faults}
+		slot.insert(Slot{UUID: g.UUID})
 	}
 	slot.Product, slot.Identified = cmp.Or(g.Product, slot.Product), true
 	if slot.Name == "" {
 		slot.Name = n.freeName(g.Minor)
 	}
 	return slot, replaced
+}
+
+// insert puts the card that was in the slot from in the place of this slot's.
+func (s *Slot) insert(from Slot) {
+	staying := slices.DeleteFunc(slices.Clone(s.Health.Faults), func(f health.Fault) bool { return !s.awaitsCard(f) })
+	s.UUID, s.Product, s.Identified, s.Card, s.Health = from.UUID, from.Product, from.Identified, nil, from.Health
+	s.Health.Faults = append(slices.DeleteFunc(slices.Clone(from.Health.Faults), from.awaitsCard), staying...)
+}
+
+// awaitsCard reports whether f is an XID from before NVML showed a card in the slot in this boot.
+// It is about whichever card NVML then shows.
+func (s Slot) awaitsCard(f health.Fault) bool {
+	return !s.Identified && !f.Repaired && f.Kind == health.KindXID
 }
 
 // freeName returns NVIDIA's name for the GPU with the given minor, unless another slot has it.
