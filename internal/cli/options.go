@@ -47,6 +47,7 @@ func (o *options) addTo(cmd *cobra.Command, shown ...func(*pflag.FlagSet)) {
 		add(flags)
 	}
 	flags.VisitAll(func(f *pflag.Flag) {
+		explain(f)
 		variables := envNames(f.Name)
 		f.Hidden, f.Usage = !visible[f.Name], fmt.Sprintf("%s [$%s]", f.Usage, variables[0])
 		f.Annotations = map[string][]string{EnvAnnotation: variables}
@@ -119,7 +120,8 @@ func (o *options) loggingFlags(f *pflag.FlagSet) {
 		flag.Hidden = flag.Hidden || strings.HasPrefix(flag.Name, "log-") || flag.Name == "vmodule"
 	})
 	f.Lookup("v").Usage = "Log verbosity. Every change of verdict is logged at 0."
-	f.Lookup("logging-format").Usage = "Log format: text or json."
+	format := f.Lookup("logging-format")
+	format.Usage, format.Value = "Log format.", newChoice(&o.logging.Format, logsapi.DefaultLogFormat, logsapi.JSONLogFormat)
 }
 
 // envNames returns the variables of a flag, as NVIDIA's plugin and chart name them. The first one

@@ -3,6 +3,7 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"path/filepath"
 	"strconv"
@@ -81,7 +82,7 @@ func (o *options) completeForRun() error {
 	if problems := validation.IsDNS1123Subdomain(c.NodeName); problems != nil {
 		return fmt.Errorf("--node-name %q: %s", c.NodeName, problems[0])
 	}
-	if o.qps <= 0 || o.burst <= 0 {
+	if math.IsNaN(float64(o.qps)) || o.qps <= 0 || o.burst <= 0 {
 		return fmt.Errorf("--kube-api-qps is %v and --kube-api-burst is %d: both must be more than 0", o.qps, o.burst)
 	}
 	if !strings.HasPrefix(c.MetricsPath, "/") || c.MetricsPath == "/healthz" || c.MetricsPath == "/readyz" {

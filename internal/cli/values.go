@@ -7,7 +7,30 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/spf13/pflag"
 )
+
+// explained is one of pflag's values, with an error that says what is allowed.
+type explained struct {
+	pflag.Value
+	allowed string
+}
+
+// explain replaces the errors of a flag that would be strconv's.
+func explain(f *pflag.Flag) {
+	allowed := map[string]string{"bool": "true or false", "int": "a whole number", "float32": "a number", "Level": "a whole number, 0 or more"}
+	if text, found := allowed[f.Value.Type()]; found {
+		f.Value = explained{f.Value, text}
+	}
+}
+
+func (e explained) Set(text string) error {
+	if e.Value.Set(strings.TrimSpace(text)) != nil {
+		return errors.New("must be " + e.allowed)
+	}
+	return nil
+}
 
 // choice is a flag that takes one of a few words, in any letter case.
 type choice[T ~string] struct {
