@@ -1,0 +1,172 @@
+package publish_test
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strconv"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
+
+	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/internal/publish"
+	"github.com/gpuward/gpuward/internal/state"
+)
+
+// server is an API server with room for one slice, and a watch that never says anything.
+type server struct {
+	resourceclient.ResourceSliceInterface
+
+	mu     sync.Mutex
+	stored []resourceapi.ResourceSlice
+	writes int
+	// outage, if set, answers every request. failed has the times at which it did.
+	outage func(context.Context) error
+	failed []time.Time
+}
+
+func (s *server) with(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f()
+}
+
+func (s *server) serve(ctx context.Context, answer func()) error {
+	var outage func(context.Context) error
+	s.with(func() {
+		if outage = s.outage; outage == nil {
+			answer()
+		} else {
+			s.failed = append(s.failed, time.Now())
+		}
+	})
+	if outage != nil {
+		return outage(ctx)
+	}
+	return nil
+}
+
+func (s *server) List(ctx context.Context, _ metav1.ListOptions) (*resourceapi.ResourceSliceList, error) {
+	list := &resourceapi.ResourceSliceList{}
+	return list, s.serve(ctx, func() { list.Items = slices.Clone(s.stored) })
+}
+
+func (s *server) Create(ctx context.Context, slice *resourceapi.ResourceSlice, o metav1.CreateOptions) (*resourceapi.ResourceSlice, error) {
+	if len(o.DryRun) > 0 {
+		return slice, s.serve(ctx, func() {})
+	}
+	return s.Update(ctx, slice, metav1.UpdateOptions{})
+}
+
+func (s *server) Update(ctx context.Context, slice *resourceapi.ResourceSlice, _ metav1.UpdateOptions) (*resourceapi.ResourceSlice, error) {
+	slice = slice.DeepCopy()
+	return slice, s.serve(ctx, func() {
+		s.writes++
+		slice.Name, slice.ResourceVersion = slice.GenerateName+"a", strconv.Itoa(s.writes)
+		s.stored = []resourceapi.ResourceSlice{*slice}
+	})
+}
+
+func (*server) Watch(ctx context.Context, _ metav1.ListOptions) (watch.Interface, error) {
+	w := watch.NewFake()
+	context.AfterFunc(ctx, w.Stop)
+	return w, nil
+}
+
+type nodes struct {
+	coreclient.NodeInterface
+	server *server
+}
+
+func (n nodes) Get(ctx context.Context, name string, _ metav1.GetOptions) (*corev1.Node, error) {
+	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}, n.server.serve(ctx, func() {})
+}
+
+// start runs a publisher with the default settings until the bubble's test ends.
+func start(t *testing.T, n *state.Node) (*server, *state.DeviceState, *publish.Publisher) {
+	s, devices := &server{}, state.New(state.Enforce)
+	devices.Update(n)
+	p := publish.New(publish.Config{
+		NodeName: "node1", FenceMode: publish.Auto, ResyncInterval: 30 * time.Second,
+		Slices: s, Nodes: nodes{server: s}, Reconnect: func() {},
+	}, devices)
+	go p.Run(logr.NewContext(t.Context(), logr.Discard()))
+	synctest.Wait()
+	return s, devices, p
+}
+
+func TestLatestStateLandsSoonAfterALongOutage(t *testing.T) {
+	for name, outage := range map[string]func(context.Context) error{
+		"refused": func(context.Context) error { return errors.New("connection refused") },
+		"silent":  func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				const bound = 15 * time.Second
+				n := nodeWith(3)
+				s, devices, p := start(t, n)
+				s.with(func() { s.outage = outage })
+				for slot := range 2 {
+					fail(n, slot, health.KindXID, 79)
+					devices.Update(n)
+					time.Sleep(10 * time.Minute)
+				}
+				if status := p.Status(); status.Err == nil || status.Lag() != 20*time.Minute {
+					t.Errorf("in the outage: lag %s, error %v", status.Lag(), status.Err)
+				}
+				s.with(func() { s.outage = nil })
+				time.Sleep(bound)
+
+				s.mu.Lock()
+				defer s.mu.Unlock()
+				if d := s.stored[0].Spec.Devices; len(d[0].Taints) != 1 || len(d[1].Taints) != 1 || len(d[2].Taints) != 0 || s.writes != 2 {
+					t.Errorf("after %d writes the devices are %v", s.writes, d)
+				}
+				if status := p.Status(); status.Err != nil || status.Lag() != 0 {
+					t.Errorf("after the outage: lag %s, error %v", status.Lag(), status.Err)
+				}
+				var gaps []time.Duration
+				for i, at := range s.failed[1:] {
+					gaps = append(gaps, at.Sub(s.failed[i]))
+				}
+				if late := gaps[10:]; slices.Max(gaps) > bound || slices.Min(late) < 2*time.Second || slices.Max(late)-slices.Min(late) < time.Second {
+					t.Errorf("attempts must slow down, up to a cap, and vary: %v", gaps)
+				}
+			})
+		})
+	}
+}
+
+func TestIdleNodeWritesNothingYetNoticesADeletionWithoutItsWatch(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		n := nodeWith(2)
+		fail(n, 0, health.KindXID, 79)
+		s, devices, _ := start(t, n)
+		for range 60 {
+			fail(n, 0, health.KindXID, 79)
+			devices.Update(n)
+			time.Sleep(time.Minute)
+		}
+		s.with(func() {
+			if s.stored = nil; s.writes != 1 {
+				t.Errorf("%d writes in an hour without news", s.writes)
+			}
+		})
+		time.Sleep(time.Minute)
+		s.with(func() {
+			if len(s.stored) != 1 {
+				t.Error("the slice is not back after 60 s")
+			}
+		})
+	})
+}

@@ -1,0 +1,114 @@
+package publish_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/internal/publish"
+	"github.com/gpuward/gpuward/internal/state"
+)
+
+func nodeWith(gpus int) *state.Node {
+	n := &state.Node{Settled: true}
+	for i := range gpus {
+		g := &gpu.GPU{Address: gpu.Address(fmt.Sprintf("0000:%02x:00.0", i)), UUID: fmt.Sprint("GPU-", i), Minor: i, Index: i}
+		slot, _ := n.Identify(*g)
+		slot.Card = g
+	}
+	return n
+}
+
+func fail(n *state.Node, slot int, kind health.Kind, code int) {
+	fact := health.Fact{Subject: health.Subject{Address: n.Slots[slot].Address}, Kind: kind, Code: code}
+	n.Judge(health.Policy{}, health.Observation{Fact: fact, At: time.Now()})
+}
+
+func render(n *state.Node, nodeName string, taints bool) []resourceapi.ResourceSlice {
+	devices := state.New(state.Enforce)
+	devices.Update(n)
+	return publish.Render(devices.Snapshot(), nodeName, taints)
+}
+
+func TestVersionsAreNormalisedOrLeftOut(t *testing.T) {
+	for version, want := range map[string]*string{
+		"580.65.06": new("580.65.6"), "535.104": new("535.104.0"), "0600": new("600.0.0"),
+		"": nil, "1.2.3.4": nil, "580.65.06-beta": nil, "580..6": nil, "-1.0": nil, "99999999999999999999": nil,
+	} {
+		n := nodeWith(1)
+		n.Driver.Version = version
+		if diff := cmp.Diff(want, render(n, "node1", true)[0].Spec.Devices[0].Attributes["driverVersion"].VersionValue); diff != "" {
+			t.Errorf("%q (-want +got):\n%s", version, diff)
+		}
+	}
+}
+
+func TestOddValuesNeverCostTheSlice(t *testing.T) {
+	n := nodeWith(1)
+	card := n.Slots[0].Card
+	card.Product, card.Brand, card.MemoryBytes = strings.Repeat("x", 63)+"é", "\xff", 1<<63
+	for length := 1; length < 63; length++ {
+		slice := render(n, strings.Repeat("a", length)+"."+strings.Repeat("b", 63), true)[0]
+		if problems := validation.IsDNS1123Subdomain(slice.GenerateName + "abcde"); problems != nil {
+			t.Errorf("name %q: %v", slice.GenerateName, problems)
+		}
+	}
+	device := render(n, "node1", true)[0].Spec.Devices[0]
+	if diff := cmp.Diff(new(strings.Repeat("x", 63)), device.Attributes["productName"].StringValue); diff != "" {
+		t.Errorf("productName (-want +got):\n%s", diff)
+	}
+	if _, has := device.Attributes["brand"]; has || len(device.Capacity) > 0 {
+		t.Errorf("an invalid brand or memory size is published: %v", device)
+	}
+}
+
+func TestSlicesHoldAtMost64DevicesAndAFenceMovesNone(t *testing.T) {
+	for _, c := range []struct {
+		gpus   int
+		taints bool
+		want   []int
+	}{{1, false, []int{0}}, {64, true, []int{64}}, {65, true, []int{64, 1}}, {65, false, []int{63, 1}}, {130, true, []int{64, 64, 2}}} {
+		n := nodeWith(c.gpus)
+		fail(n, 0, health.KindXID, 79)
+		var got []int
+		for _, slice := range render(n, "node1", c.taints) {
+			got = append(got, len(slice.Spec.Devices))
+			if count := slice.Spec.Pool.ResourceSliceCount; count != int64(len(c.want)) {
+				t.Errorf("%+v: the pool counts %d slices", c, count)
+			}
+		}
+		if !slices.Equal(got, c.want) {
+			t.Errorf("%+v: got %v", c, got)
+		}
+	}
+}
+
+func TestManyFaultsGiveOneTaintForEachKey(t *testing.T) {
+	n := nodeWith(1)
+	for _, row := range health.Catalog() {
+		fail(n, 0, health.KindXID, row.Code)
+	}
+	for _, kind := range []health.Kind{health.KindLost, health.KindMissing, health.KindHung, health.KindResetRequired} {
+		fail(n, 0, kind, 0)
+	}
+	n.Maintenance.GPUs = map[gpu.Address]time.Time{n.Slots[0].Address: time.Now()}
+	var got []string
+	for _, taint := range render(n, "node1", true)[0].Spec.Devices[0].Taints {
+		got = append(got, fmt.Sprintf("%s=%s:%s", taint.Key, taint.Value, taint.Effect))
+	}
+	want := []string{
+		"gpu.nvidia.com/xid=79:NoSchedule", "gpu.nvidia.com/gpu-lost=:NoSchedule",
+		"gpuward.dev/unhealthy=hung:NoSchedule", "gpuward.dev/maintenance=:NoSchedule",
+	}
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Errorf("(-want +got):\n%s", diff)
+	}
+}
