@@ -206,6 +206,20 @@ func (s *HealthStream) Reports() ([]HealthReport, error) {
 	return slices.Clone(s.reports), s.err
 }
 
+// Latest returns the last message, or nil if there has been none.
+func (s *HealthStream) Latest() HealthReport {
+	s.node.t.Helper()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.err != nil {
+		s.node.t.Fatalf("the health stream has ended: %v", s.err)
+	}
+	if len(s.reports) == 0 {
+		return nil
+	}
+	return s.reports[len(s.reports)-1]
+}
+
 // Wait waits until the latest word on the device is that status, and returns it.
 func (s *HealthStream) Wait(status healthpb.HealthStatus, device string) *healthpb.DeviceHealth {
 	t := s.node.t

@@ -17,6 +17,7 @@ import (
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
+	"golang.org/x/sys/unix"
 )
 
 // Plugin is one run of "gpuward run". If it ends before the test has stopped it or waited for it, the test fails.
@@ -55,7 +56,10 @@ func (n *Node) Launch(flags ...string) *Plugin {
 	p.cmd.Stdout, p.cmd.Stderr = log, log
 	must(n.t, p.cmd.Start())
 	p.PID = p.cmd.Process.Pid
+	pidfd, err := unix.PidfdOpen(p.PID, 0)
+	must(n.t, err)
 	go func() {
+		awaitExit(pidfd)
 		_ = p.cmd.Wait() // The outcome is in ProcessState.
 		close(p.exited)
 	}()
@@ -104,6 +108,9 @@ func (n *Node) command(ctx context.Context, args []string) *exec.Cmd {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	return cmd
 }
+
+// Binary returns the path of the gpuward that runs.
+func (p *Plugin) Binary() string { return p.cmd.Path }
 
 // Running reports whether the process is still there.
 func (p *Plugin) Running() bool {

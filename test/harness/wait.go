@@ -20,7 +20,7 @@ func Eventually(t testing.TB, description string, condition func() bool) time.Du
 		if time.Since(start) > Patience {
 			t.Fatalf("gave up after %v of waiting until %s", Patience, description)
 		}
-		time.Sleep(pollInterval)
+		time.Sleep(min(5*time.Millisecond+time.Since(start)/2, pollInterval))
 	}
 	return time.Since(start)
 }
@@ -37,4 +37,18 @@ func Consistently(t testing.TB, period time.Duration, description string, condit
 		time.Sleep(pollInterval)
 	}
 	t.Fatalf("after %v it was not true that %s", time.Since(start).Round(time.Millisecond), description)
+}
+
+// Within checks a time limit. The attempt causes a fault and returns how long the recovery took.
+// An overloaded machine can make any one attempt late, so the test fails only if three in a row
+// are. A timer or a backoff that is too long makes them all late.
+func Within(t testing.TB, limit time.Duration, attempt func() time.Duration) {
+	t.Helper()
+	var took []time.Duration
+	for range 3 {
+		if took = append(took, attempt()); took[len(took)-1] <= limit {
+			return
+		}
+	}
+	t.Fatalf("it took %v, and the limit is %v", took, limit)
 }
