@@ -138,13 +138,15 @@ func (m *Machine) addSysfs(t tree) {
 
 func (f pciFunction) add(t tree) {
 	domain, bus, _, _ := parsePCI(f.address)
-	parent := fmt.Sprintf("pci%04x:%02x", domain, bus&^7)
+	// A root complex spans 32 buses from 0x18 on, so the slots come in pairs under one.
+	root := max((bus+8)&^0x1f, 8) - 8
+	parent := fmt.Sprintf("pci%04x:%02x", domain, root)
 	switch {
 	case f.vmbus:
 		parent = fmt.Sprintf("LNXSYSTM:00/LNXSYBUS:00/ACPI0004:00/VMBUS:00/%s/pci%04x:%02x",
 			hashedUUID(f.address), domain, bus)
-	case bus&7 != 0: // Behind a root port.
-		parent += fmt.Sprintf("/%04x:%02x:%02x.0", domain, bus&^7, bus&7)
+	case bus != root: // Behind a root port.
+		parent += fmt.Sprintf("/%04x:%02x:%02x.0", domain, root, bus-root)
 	}
 	dir := path.Join("sys/devices", parent, f.address)
 
