@@ -6,9 +6,8 @@ ARG BASE_IMAGE=gcr.io/distroless/base-nossl-debian12
 
 # The build runs on the builder's own architecture, and cross-compiles for the other.
 FROM --platform=$BUILDPLATFORM $BUILD_IMAGE AS build
-ARG BUILDARCH
 ARG TARGETARCH
-RUN [ "$TARGETARCH" = "$BUILDARCH" ] || \
+RUN [ -z "$TARGETARCH" ] || [ "$TARGETARCH" = "$(go env GOHOSTARCH)" ] || \
     { apt-get update && apt-get install --yes --no-install-recommends "crossbuild-essential-$TARGETARCH"; }
 WORKDIR /src
 COPY go.mod go.sum ./

@@ -18,7 +18,7 @@ with_dockerfile() {
   cp -r "$programs" "$work/build/out"
   # The build context stands in for the stage of its name.
   "${buildah[@]}" build --quiet --isolation chroot --pull=never --build-context "build=$work/build" \
-    --build-arg "BASE_IMAGE=docker-archive:$base/shell.tar" --build-arg "VERSION=${VERSION:-}" --tag "$image" . >/dev/null
+    --build-arg "BASE_IMAGE=docker-archive:$base/shell.tar" --build-arg={TARGETARCH=,"VERSION=${VERSION:-}"} --tag "$image" . >/dev/null
   "${buildah[@]}" push --quiet "$image" "docker-archive:$work/image.tar:$image"
 }
 
