@@ -88,6 +88,9 @@ func (m *Metrics) Handler() http.Handler {
 	return promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }
 
+// Describe sends the description of every metric, sampled or not.
+func (m *Metrics) Describe(descs chan<- *prometheus.Desc) { m.registry.Describe(descs) }
+
 // WatchSlices adds the metric for how long the ResourceSlices have been out of sync.
 func (m *Metrics) WatchSlices(lag func() time.Duration) {
 	promauto.With(m.registry).NewGaugeFunc(prometheus.GaugeOpts{
