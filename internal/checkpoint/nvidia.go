@@ -57,9 +57,10 @@ type (
 	}
 )
 
-// LoadNVIDIA returns the claims that NVIDIA's plugin has prepared in this boot, and whether it has
-// left a checkpoint. The error names each claim that cannot be adopted: one whose clean-up we
-// could not do, or whose CDI ID is not what cdiID returns.
+// LoadNVIDIA returns the claims that NVIDIA's plugin has prepared, and whether it has left a
+// checkpoint. Those of another boot have only their UID and that boot's ID. The error names each
+// claim that cannot be adopted: one whose clean-up we could not do, or whose CDI ID is not what
+// cdiID returns.
 func (d Dir) LoadNVIDIA(bootID string, cdiID func(uid, device string) string) (claims []Claim, found bool, err error) {
 	content, err := readLimited(d.Path(nvidiaFile), nvidiaMaxFileSize)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -78,12 +79,15 @@ func (d Dir) LoadNVIDIA(bootID string, cdiID func(uid, device string) string) (c
 	if err != nil {
 		return nil, true, &FileError{d.Path(nvidiaFile), fmt.Errorf("%w: %w", ErrDamaged, err)}
 	}
-	if file.V2.NodeBootID != "" && file.V2.NodeBootID != bootID {
-		return nil, true, nil
-	}
 
 	var refusals []string
 	for _, uid := range slices.Sorted(maps.Keys(file.V2.PreparedClaims)) {
+		if boot := file.V2.NodeBootID; boot != "" && boot != bootID {
+			if ValidUID(uid) {
+				claims = append(claims, Claim{UID: uid, BootID: boot})
+			}
+			continue
+		}
 		theirs := file.V2.PreparedClaims[uid]
 		if theirs.CheckpointState == "PrepareStarted" {
 			continue // No container has it, and the kubelet will ask again.

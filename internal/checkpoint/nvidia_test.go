@@ -27,7 +27,7 @@ func TestNVIDIAsClaimsAreAdoptedOrRefusedByName(t *testing.T) {
 		{name: "admin access", from: `"device":"gpu-3"`, to: `"device":"gpu-3","adminAccess":true`, want: adopted("GPU-a", true)},
 		{name: "another driver's gpu-3", from: `"results":[`, to: `"results":[{"driver":"example.com","device":"gpu-3","adminAccess":true},`, want: adopted("GPU-a", false)},
 		{name: "admin access beside plain use", from: `"results":[`, to: `"results":[{"driver":"gpu.nvidia.com","device":"gpu-3","adminAccess":true},`, want: adopted("GPU-a", false)},
-		{name: "an earlier boot", from: "boot-1", to: "boot-0"},
+		{name: "an earlier boot", from: "boot-1", to: "boot-0", want: []Claim{{UID: "c1", BootID: "boot-0"}}},
 		{name: "half prepared", from: "PrepareCompleted", to: "PrepareStarted"},
 		{name: "MPS", from: `"configState":{`, to: `"configState":{"mpsControlDaemonID":"x"`, wantErr: `"c1" uses MPS`},
 		{name: "VFIO", from: `"gpu":{`, to: `"vfio":{`, wantErr: `"c1" uses VFIO`},

@@ -98,11 +98,17 @@ func (s *Service) adopt(ctx context.Context, bootID string) error {
 	if err != nil || !found {
 		return err
 	}
-	saved := true
+	saved, adopted := true, 0
 	for _, claim := range claims {
-		saved = s.keep(logger, claim) && saved
+		if claim.BootID == bootID {
+			saved = s.keep(logger, claim) && saved
+			adopted++
+		} else if err := s.specs.Remove(claim.UID); err != nil {
+			// The spec then passes for a claim of this boot, and holds its devices until the sweep.
+			logger.Error(err, "Cannot remove a CDI spec from before the reboot", "uid", claim.UID)
+		}
 	}
-	logger.Info("Took over from NVIDIA's plugin", "claims", len(claims))
+	logger.Info("Took over from NVIDIA's plugin", "claims", adopted)
 	if !saved {
 		return nil
 	}
