@@ -41,10 +41,10 @@ type gpuKey struct {
 	minor   int
 }
 
-// intact reports whether the part names only files that are still there.
+// intact reports whether the part names only files that are still there, and still as they were.
 func (p *part) intact() bool {
 	for path, was := range p.files {
-		if now, err := os.Stat(path); err != nil || !os.SameFile(was, now) {
+		if now, err := os.Stat(path); err != nil || !os.SameFile(was, now) || was.Size() != now.Size() || was.Mode() != now.Mode() {
 			return false
 		}
 	}

@@ -31,10 +31,14 @@ func installHook(source, target string) (fs.FileInfo, error) {
 	if err != nil {
 		return nil, err
 	}
-	if old, err := os.ReadFile(target); err != nil || !bytes.Equal(old, content) {
-		if err := atomicfile.Write(target, content, 0o755); err != nil {
-			return nil, err
+	const mode = 0o755
+	if info, err := os.Stat(target); err == nil && info.Mode() == mode {
+		if old, err := os.ReadFile(target); err == nil && bytes.Equal(old, content) {
+			return info, nil
 		}
+	}
+	if err := atomicfile.Write(target, content, mode); err != nil {
+		return nil, err
 	}
 	return os.Stat(target)
 }
