@@ -94,7 +94,9 @@ func (g knownGPU) GetMinorNumber() (int, nvml.Return)   { return g.gpu.Minor, nv
 
 func (g knownGPU) GetPciInfo() (nvml.PciInfo, nvml.Return) {
 	var info nvml.PciInfo
-	for i, c := range []byte(g.gpu.Address) {
+	// Where NVML gave no address, the slot goes by the UUID.
+	address, _ := gpu.ParseAddress(string(g.gpu.Address))
+	for i, c := range []byte(address) {
 		info.BusId[i] = int8(c)
 	}
 	return info, nvml.SUCCESS
