@@ -2,6 +2,7 @@ package hardware
 
 import (
 	"slices"
+	"strings"
 
 	nvlib "github.com/NVIDIA/go-nvlib/pkg/nvlib/device"
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -63,6 +64,11 @@ func describeInstance(q *query, lib nvlib.Interface, parent nvml.Device, mig mig
 		return gpu.Instance{}, false
 	}
 	profile := profileName(q, lib, mig.Device)
+	if profile == "" {
+		// That takes the parent's memory size, which may be denied. The name ends in the profile too.
+		name, _ := try(q, "nvmlDeviceGetName", mig.GetName)
+		_, profile, _ = strings.Cut(name, " MIG ")
+	}
 	return gpu.Instance{
 		UUID:            mig.uuid,
 		Scope:           gpu.Scope{Level: gpu.ComputeInstance, GI: gi, CI: ci},
