@@ -62,7 +62,7 @@ func (p Policy) Judge(r Record, o Observation) Record {
 	return r
 }
 
-// Review returns r without the faults that the policy would not have recorded, so that a changed
+// Review returns r with its faults as this policy would have judged them, so that a changed
 // override takes effect on a saved record.
 func (p Policy) Review(r Record) Record {
 	r.Faults = slices.DeleteFunc(slices.Clone(r.Faults), func(f Fault) bool {
@@ -73,8 +73,12 @@ func (p Policy) Review(r Record) Record {
 		return class == ClassHarmless || class == ClassUnknown
 	})
 	for i, f := range r.Faults {
-		if f.Kind == KindXID && !f.Raised && !p.Overrides.class(f.Code).fencesAlone(f.Fatal) {
+		switch class := p.Overrides.class(f.Code); {
+		case f.Kind != KindXID || f.Raised:
+		case !class.fencesAlone(f.Fatal):
 			r.Faults[i].Fences = false
+		case !class.disputed():
+			r.Faults[i].Fences = true
 		}
 	}
 	return r

@@ -195,6 +195,7 @@ func TestChangedSettingsApplyToASavedRecord(t *testing.T) {
 		{"95 is now ignored", Policy{}, Policy{Overrides: Overrides{Ignore: mustList(t, "95")}}, history{xid(0, 95)}, Healthy},
 		{"13 no longer fences", fencing("13"), Policy{}, history{xid(0, 13)}, Healthy},
 		{"109 no longer fences", fencing("109"), Policy{}, history{xid(0, 109)}, Degraded},
+		{"109 now fences", Policy{}, fencing("109"), history{xid(0, 109)}, Unhealthy},
 		{"109 still fences", fencing("109"), fencing("109"), history{xid(0, 109), asksNothing(9)}, Unhealthy},
 		{"the fabric is no longer awaited", testPolicy(), Policy{}, history{probe(0, gpu.Reading{FabricPending: gpu.Yes})}, Healthy},
 	} {
