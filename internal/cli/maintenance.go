@@ -16,6 +16,9 @@ func newMaintenanceCommand() *cobra.Command {
 	send := func(verb control.Verb) func(*cobra.Command, []string) error {
 		return func(cmd *cobra.Command, args []string) error {
 			gpus := strings.Fields(strings.ReplaceAll(strings.Join(args, " "), ",", " "))
+			if len(gpus) == 0 {
+				gpus = args // A blank argument is a mistake, and must not mean every GPU.
+			}
 			reply, err := control.Do(cmd.Context(), o.plugin.ControlSocket(), control.Request{Verb: verb, GPUs: gpus, Duration: length})
 			if err != nil {
 				return err
