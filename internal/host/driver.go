@@ -30,7 +30,6 @@ func (m Mounts) FindDriver() (gpu.Root, error) {
 		roots = append(roots,
 			"/run/nvidia/driver",          // GPU Operator
 			"/home/kubernetes/bin/nvidia", // GKE
-			"/usr/local/glibc",            // Talos
 			"/usr/local",                  // older Talos
 		)
 	}
@@ -38,6 +37,7 @@ func (m Mounts) FindDriver() (gpu.Root, error) {
 		"usr/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu",
 		"usr/lib/x86_64-linux-gnu/nvidia/current", "usr/lib/aarch64-linux-gnu/nvidia/current",
 		"lib64", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "usr/lib", "lib", ".",
+		"usr/local/glibc/usr/lib", // Talos, whose programs and firmware are outside that prefix
 	}
 	var tried []string
 	for _, root := range roots {

@@ -43,7 +43,7 @@ func TestDriverIsFoundInEachLayout(t *testing.T) {
 		{"GPU Operator", "/", map[string]string{"run/nvidia/driver/usr/lib64" + nvml: "", "run/nvidia/driver/dev/nvidiactl": ""},
 			"/run/nvidia/driver /run/nvidia/driver /run/nvidia/driver/usr/lib64" + nvml},
 		{"GKE", "/", map[string]string{"home/kubernetes/bin/nvidia/lib64" + nvml: ""}, "/home/kubernetes/bin/nvidia / /home/kubernetes/bin/nvidia/lib64" + nvml},
-		{"Talos", "/", map[string]string{"usr/local/glibc/usr/lib" + nvml: ""}, "/usr/local/glibc / /usr/local/glibc/usr/lib" + nvml},
+		{"Talos", "/", map[string]string{"usr/local/glibc/usr/lib" + nvml: ""}, "/ / /usr/local/glibc/usr/lib" + nvml},
 		{"a named root", "/opt/my driver", map[string]string{"opt/my driver" + nvml: "", "usr/lib64" + nvml: ""}, "/opt/my driver / /opt/my driver" + nvml},
 		{"absolute links", "/var/run/d", map[string]string{"var/run": "->/run", "run/d/lib64" + nvml: "->/real/nvml", "run/d/real/nvml": ""}, "/var/run/d / /run/d/real/nvml"},
 	} {
