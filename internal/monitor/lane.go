@@ -21,6 +21,8 @@ type lane struct {
 
 	// card is the GPU's description, or nil if it needs a new one.
 	card *gpu.GPU
+	// strikes counts the checks in a row that the worker did not survive.
+	strikes int
 }
 
 // laneView is what a lane lets others see.
@@ -29,7 +31,7 @@ type laneView struct {
 	subject health.Subject
 	// trouble is zero unless the last call failed, or this one is late.
 	trouble health.Fact
-	// waiting is set while a call is late.
+	// waiting is set while a call is late, or is put off because it may crash.
 	waiting bool
 }
 
@@ -78,7 +80,11 @@ func (l *lane) run(ctx context.Context, firstPassDone func()) {
 
 // check probes the GPU. A GPU is made available only after its first probe has been sent, so that
 // a fault from before the start is in the first slice.
-func (l *lane) check(ctx context.Context) error {
+func (l *lane) check(ctx context.Context) (err error) {
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	defer func() { l.score(ctx, err) }()
 	s, m := l.session, l.session.monitor
 	if l.card == nil {
 		if err := l.describe(ctx); err != nil {

@@ -67,6 +67,9 @@ type Monitor struct {
 	usingNVML atomic.Bool
 	session   atomic.Pointer[session]
 
+	// strikes belongs to superviseNVML, which hands it from one session to the next.
+	strikes map[int]int
+
 	// These belong to the loop.
 	node    state.Node
 	store   store

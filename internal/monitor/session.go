@@ -53,7 +53,12 @@ func (s *session) run(ctx context.Context) error {
 	m.session.Store(s)
 	for _, l := range s.lanes {
 		firstPass.Add(1)
-		s.tasks.Go(func() { l.run(ctx, sync.OnceFunc(firstPass.Done)) })
+		l.strikes = m.strikes[l.index]
+		s.tasks.Go(func() {
+			firstPassDone := sync.OnceFunc(firstPass.Done)
+			l.sitOut(ctx, firstPassDone)
+			l.run(ctx, firstPassDone)
+		})
 	}
 	s.tasks.Go(func() {
 		firstPass.Wait()
@@ -132,7 +137,7 @@ func (s *session) scout(ctx context.Context) error {
 	for _, l := range s.lanes {
 		switch view := l.view(); {
 		case view.waiting:
-			return nil // The scout would hang too.
+			return nil // The scout would hang or crash too.
 		case view.trouble.Kind == "":
 			answering = append(answering, view.subject.UUID)
 		}
@@ -170,11 +175,12 @@ func (s *session) answers(uuid string) bool {
 func (s *session) reportUnclaimed() {
 	claimed := map[gpu.Address]bool{}
 	fact := health.Fact{Kind: health.KindMissing, Source: health.SourceProbe}
-	at := time.Now()
+	at, unplaced := time.Now(), false
 	for _, l := range s.lanes {
 		switch view := l.view(); {
 		case view.subject.Address != "":
 			claimed[view.subject.Address] = true
+			unplaced = unplaced || view.subject.Address == gpu.Address(view.subject.UUID)
 		case view.trouble.Kind == "":
 			return // It is too early to tell.
 		case fact.Kind != health.KindBlind:
@@ -183,6 +189,10 @@ func (s *session) reportUnclaimed() {
 	}
 	for _, g := range s.monitor.state.Snapshot().GPUs {
 		if !claimed[g.Address] && !g.OffBus {
+			fact := fact
+			if unplaced && g.Name == "" {
+				fact.Kind, fact.Detail = health.KindBlind, "NVML shows a GPU without a PCI address, which may be this one"
+			}
 			fact.Subject = health.Subject{Address: g.Address, UUID: g.UUID}
 			s.monitor.channel.Send(health.Observation{Fact: fact, At: at})
 		}

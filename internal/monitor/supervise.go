@@ -87,6 +87,7 @@ func (m *Monitor) runSession(ctx context.Context) (worked bool, err error) {
 	end(s.run(ctx))
 	m.session.Store(nil)
 	s.tasks.Wait()
+	m.strikes = s.strikes(context.Cause(ctx))
 	for _, g := range m.state.Snapshot().GPUs {
 		m.forgetUsage(g.Address)
 	}
