@@ -46,8 +46,8 @@ type Config struct {
 type Device struct {
 	Name string
 	GPU  *gpu.GPU
-	// Instance is set for a MIG device.
-	Instance *gpu.Instance
+	// Scope is set for a MIG device.
+	Scope gpu.Scope
 }
 
 // Specs is the directory of claim specs. Calls for different claims may overlap.
@@ -95,8 +95,8 @@ func (s *Specs) Render(uid string, driver gpu.Driver, devices []Device) ([]byte,
 			return nil, fmt.Errorf("%s: %w", d.Name, err)
 		}
 		edits := p.edits
-		if d.Instance != nil {
-			nodes, err := s.capabilityNodes(driver.Root, d.GPU.Minor, d.Instance.Scope)
+		if d.Scope.Level != gpu.WholeGPU {
+			nodes, err := s.capabilityNodes(driver.Root, d.GPU.Minor, d.Scope)
 			if err != nil {
 				return nil, fmt.Errorf("%s: %w", d.Name, err)
 			}

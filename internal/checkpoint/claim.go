@@ -25,6 +25,9 @@ type Claim struct {
 	Devices []ClaimDevice `json:"devices"`
 	// Adopted is set if NVIDIA's plugin prepared the claim and wrote its CDI spec.
 	Adopted bool `json:"adopted,omitempty"`
+	// Pending is set while the changes to the claim's GPUs are being made or undone. No container
+	// has such a claim, and a restart undoes them.
+	Pending bool `json:"pending,omitempty"`
 }
 
 // ClaimDevice is one device of a [Claim].
@@ -32,6 +35,12 @@ type ClaimDevice struct {
 	Name        string `json:"name"`
 	UUID        string `json:"uuid,omitempty"`
 	AdminAccess bool   `json:"adminAccess,omitempty"`
+	// Shared is set if the claim has a share of the device, and not all of it.
+	Shared bool `json:"shared,omitempty"`
+	// TimeSlice is the driver's number for the time slice that gpuward has set, or 0.
+	TimeSlice int `json:"timeSlice,omitempty"`
+	// Created is set if gpuward creates this MIG device, whose UUID is empty until it has.
+	Created bool `json:"created,omitempty"`
 }
 
 var uidPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$`)

@@ -36,6 +36,8 @@ type Fault struct {
 	Code            int       `json:"code,omitempty"`
 	GPUInstance     *int      `json:"gpuInstance,omitempty"`
 	ComputeInstance *int      `json:"computeInstance,omitempty"`
+	SliceStart      int       `json:"sliceStart,omitempty"`
+	SliceCount      int       `json:"sliceCount,omitempty"`
 	Source          string    `json:"source"`
 	Fences          bool      `json:"fences,omitempty"`
 	Fatal           bool      `json:"fatal,omitempty"`

@@ -65,7 +65,7 @@ func printSlices(out io.Writer, snapshot *state.Snapshot, config plugin.Config, 
 	nodeName := cmp.Or(config.NodeName, strings.ToLower(hostname), "localhost")
 	list := resourceapi.ResourceSliceList{
 		TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "List"},
-		Items:    publish.Render(snapshot, nodeName, config.FenceMode != publish.Withhold),
+		Items:    publish.Render(snapshot, nodeName, publish.Features{Taints: config.FenceMode != publish.Withhold, Counters: publish.CountersApart, Shares: config.Shares}),
 	}
 	for i := range list.Items {
 		list.Items[i].SetGroupVersionKind(resourceapi.SchemeGroupVersion.WithKind("ResourceSlice"))

@@ -12,16 +12,12 @@ import (
 // so that its manifests keep working, and none is passed over in silence.
 type nvidiaOptions struct {
 	warnings []string
+	// dynamicMIG is the one gate that switches something on.
+	dynamicMIG bool
 }
 
 func (n *nvidiaOptions) flags(f *pflag.FlagSet) {
 	f.Func("feature-gates", "Feature gates of NVIDIA's plugin. One that gpuward lacks gets a warning.", n.setGates)
-	f.Func("consumable-shares", "Not supported.", func(value string) error {
-		if value = strings.TrimSpace(value); value != "" && value != "disabled" {
-			return fmt.Errorf(`consumable shares are not supported: the value must be "disabled"`)
-		}
-		return nil
-	})
 	for _, name := range []string{"namespace", "image-name", "image-pull-secrets", "image-pull-policy", "service-account-name"} {
 		f.Func(name, "Not used.", func(string) error {
 			n.warnings = append(n.warnings, fmt.Sprintf("--%s ($%s) has no effect: NVIDIA's plugin uses it for MPS, which is not supported", name, envNames(name)[0]))
@@ -43,6 +39,10 @@ func (n *nvidiaOptions) setGates(list string) error {
 		enabled, err := strconv.ParseBool(strings.TrimSpace(value))
 		if err != nil {
 			return fmt.Errorf("entry %q must be NAME=true or NAME=false", entry)
+		}
+		if name == "DynamicMIG" {
+			n.dynamicMIG = enabled
+			continue
 		}
 		warning, known := gateWarning(name, enabled)
 		if !known {
@@ -66,7 +66,15 @@ func gateWarning(name string, enabled bool) (warning string, known bool) {
 		if !enabled {
 			warning = "logs are always contextual"
 		}
-	case "TimeSlicingSettings", "MPSSupport", "PassthroughSupport", "DynamicMIG", "DeviceMetadata", "ConsumableShares",
+	case "TimeSlicingSettings":
+		if !enabled {
+			warning = "a claim can always set its time slice"
+		}
+	case "ConsumableShares":
+		if !enabled {
+			warning = "--consumable-shares alone decides"
+		}
+	case "MPSSupport", "PassthroughSupport", "DeviceMetadata",
 		"FabricManagerPartitioning", "DRAListTypeAttributes", "LoggingAlphaOptions", "LoggingBetaOptions", "AllAlpha", "AllBeta":
 		if enabled {
 			warning = "gpuward does not support it"

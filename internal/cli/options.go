@@ -65,6 +65,7 @@ func (o *options) addTo(cmd *cobra.Command, shown ...func(*pflag.FlagSet)) {
 		if err := o.plugin.Monitor.Overrides.Validate(); err != nil {
 			return fmt.Errorf("--additional-xids-to-ignore and --additional-xids-to-fence: %w", err)
 		}
+		o.plugin.Monitor.DynamicMIG = o.plugin.Monitor.DynamicMIG || o.nvidia.dynamicMIG
 		return logsapi.ValidateAndApply(o.logging, nil)
 	}
 }
@@ -76,6 +77,8 @@ func (o *options) stateFlags(f *pflag.FlagSet) {
 func (o *options) nodeFlags(f *pflag.FlagSet) {
 	m := &o.plugin.Monitor
 	f.StringVar(&o.plugin.NodeName, "node-name", "", "Name of this Node.")
+	f.BoolVar(&m.DynamicMIG, "dynamic-mig", false, "On GPUs in MIG mode, offer every placement, and create the MIG device when a claim is prepared.")
+	f.Var(&o.plugin.Shares, "consumable-shares", "Let claims share a device: by memory, without limit, or up to N of them.")
 	f.Var(newPath(&m.Mounts.DriverRoot, "/"), "nvidia-driver-root", "Driver root on the host. With /, the roots of the GPU Operator, GKE and Talos are tried too.")
 	f.Var(newPath(&m.Mounts.ContainerDriverRoot, "/driver-root"), "container-driver-root", "Where the driver root is mounted, if it is.")
 	f.Var(newPath(&m.Mounts.HostRoot, "/host-root"), "host-root", "Where the host's / is mounted, if it is.")

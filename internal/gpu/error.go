@@ -20,4 +20,6 @@ const (
 	ResetRequired
 	// Stale means that this process's view of NVML is out of date, and a new process is needed.
 	Stale
+	// Unchanged means that a change to the GPU failed, and certainly left nothing behind.
+	Unchanged
 )

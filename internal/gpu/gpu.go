@@ -69,6 +69,8 @@ type GPU struct {
 	// MIG is set in MIG mode, where only the Instances can run work.
 	MIG       bool
 	Instances []Instance
+	// Placements are the MIG devices that an empty GPU has room for. They have no UUID and no IDs.
+	Placements []Instance
 }
 
 // Instance describes one MIG device: a compute instance inside a GPU instance.
@@ -78,8 +80,6 @@ type Instance struct {
 	Profile string
 	// ProfileID is NVML's ID of the GPU instance's profile.
 	ProfileID int
-	// Start and Size place the GPU instance among the GPU's memory slices.
-	Start, Size int
 	// Subdivided is set if the compute instance does not fill its GPU instance.
 	Subdivided bool
 
@@ -92,7 +92,7 @@ var notNamePattern = regexp.MustCompile(`[^a-z0-9]+`)
 // Name returns the device name of the instance on the GPU named parent.
 func (i Instance) Name(parent string) string {
 	slug := notNamePattern.ReplaceAllString(strings.ToLower(strings.ReplaceAll(i.Profile, ".", "")), "-")
-	name := fmt.Sprintf("%s-mig-%s-%d-%d", parent, slug, i.ProfileID, i.Start)
+	name := fmt.Sprintf("%s-mig-%s-%d-%d", parent, slug, i.ProfileID, i.Scope.Start)
 	if i.Subdivided && i.Scope.CI > 0 {
 		// Compute instances of one GPU instance agree in everything above.
 		name += fmt.Sprintf("-ci%d", i.Scope.CI)
@@ -104,7 +104,13 @@ func (i Instance) Name(parent string) string {
 type Scope struct {
 	Level  Level
 	GI, CI int
+	// Start and Size are the memory slices of the GPU instance. Size is 0 if they are not known.
+	// They outlast the instance, whose IDs the driver gives to the next one.
+	Start, Size int
 }
+
+// NoInstance is the GI of a placement where no instance exists.
+const NoInstance = -1
 
 // Level tells which IDs of a [Scope] are set.
 type Level int
@@ -116,10 +122,36 @@ const (
 	ComputeInstance
 )
 
-// Overlaps reports whether one of the two scopes contains the other.
+// Overlaps reports whether the two scopes have a part of the GPU in common.
 func (s Scope) Overlaps(other Scope) bool {
 	shared := min(s.Level, other.Level)
-	return (shared < GPUInstance || s.GI == other.GI) && (shared < ComputeInstance || s.CI == other.CI)
+	switch {
+	case shared == WholeGPU:
+		return true
+	case shared == ComputeInstance && s.GI == other.GI && s.CI != other.CI && s.Start == other.Start:
+		return false
+	case s.Size > 0 && other.Size > 0:
+		return s.Start < other.Start+other.Size && other.Start < s.Start+s.Size
+	default:
+		return s.GI == other.GI && (shared == GPUInstance || s.CI == other.CI)
+	}
+}
+
+// Place returns scope with its memory slices, and whether the GPU has such a part.
+func (g *GPU) Place(scope Scope) (Scope, bool) {
+	if !g.MIG {
+		return Scope{}, true
+	}
+	if scope.Level == WholeGPU || scope.Size > 0 {
+		return scope, true
+	}
+	for _, instance := range g.Instances {
+		if instance.Scope.Overlaps(scope) {
+			scope.Start, scope.Size = instance.Scope.Start, instance.Scope.Size
+			return scope, true
+		}
+	}
+	return scope, false
 }
 
 func (s Scope) String() string {

@@ -51,9 +51,22 @@ func (s *Session) Describe(index int) (gpu.GPU, error) {
 				id.instances = append(id.instances, instance.UUID)
 			}
 		}
+		g.Placements = placements(q, lib, handle, g.MemoryBytes)
 	}
 	if q.err == nil {
 		c.identity.Store(id)
 	}
 	return g, q.err
+}
+
+// described starts a query for the GPU at index, and makes sure that it is still the one described.
+func (s *Session) described(index int) (*query, *identity) {
+	q := s.query(s.card(index))
+	id := q.card.identity.Load()
+	if id == nil {
+		q.err = fmt.Errorf("GPU %d has not been described", index)
+	} else if uuid := need(q, "nvmlDeviceGetUUID", id.handle.GetUUID); q.err == nil && uuid != id.uuid {
+		q.err = &gpu.Error{Class: gpu.Stale, Message: fmt.Sprintf("GPU %d is now %s, not %s", index, uuid, id.uuid)}
+	}
+	return q, id
 }

@@ -71,11 +71,9 @@ func describeInstance(q *query, lib nvlib.Interface, parent nvml.Device, mig mig
 	}
 	return gpu.Instance{
 		UUID:            mig.uuid,
-		Scope:           gpu.Scope{Level: gpu.ComputeInstance, GI: gi, CI: ci},
+		Scope:           gpu.Scope{Level: gpu.ComputeInstance, GI: gi, CI: ci, Start: int(info.Placement.Start), Size: int(info.Placement.Size)},
 		Profile:         profile,
 		ProfileID:       int(info.ProfileId),
-		Start:           int(info.Placement.Start),
-		Size:            int(info.Placement.Size),
 		Subdivided:      attributes.ComputeInstanceSliceCount < attributes.GpuInstanceSliceCount,
 		MemoryBytes:     attributes.MemorySizeMB << 20,
 		Multiprocessors: int(attributes.MultiprocessorCount),

@@ -2,7 +2,6 @@ package hardware
 
 import (
 	"encoding/binary"
-	"fmt"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
@@ -12,25 +11,20 @@ import (
 // Probe reads the state of the described GPU at index. It first registers the GPU for events, if
 // need be, so that no fault can fall between the two.
 func (s *Session) Probe(index int) (gpu.Probe, error) {
-	c := s.card(index)
-	id := c.identity.Load()
-	if id == nil {
-		return gpu.Probe{}, fmt.Errorf("GPU %d has not been described", index)
-	}
-	q := s.query(c)
-	if uuid := need(q, "nvmlDeviceGetUUID", id.handle.GetUUID); q.err == nil && uuid != id.uuid {
-		return gpu.Probe{}, &gpu.Error{Class: gpu.Stale, Message: fmt.Sprintf("GPU %d is now %s, not %s", index, uuid, id.uuid)}
+	q, id := s.described(index)
+	if q.err != nil {
+		return gpu.Probe{}, q.err
 	}
 	var probe gpu.Probe
-	if s.events != nil && q.err == nil {
+	if s.events != nil {
 		probe.Unwatched = s.events.watch(q, id.handle)
 		probe.Reading = read(q, id.handle)
 	}
 	probe.Usage = usage(q, id)
 	probe.LayoutChanged = layoutChanged(q, id)
 	if probe.Usage.Known || probe.Reading != (gpu.Reading{}) {
-		c.informative = true
-	} else if c.informative && q.err == nil {
+		q.card.informative = true
+	} else if q.card.informative && q.err == nil {
 		// NVML can give the UUID from memory after the process has lost its access to the GPU.
 		return probe, q.lastFailure
 	}

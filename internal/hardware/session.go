@@ -128,7 +128,7 @@ func (s *Session) has(symbol string) bool {
 	names := []string{symbol}
 	switch symbol {
 	case "nvmlInit", "nvmlDeviceGetCount", "nvmlDeviceGetHandleByIndex", "nvmlEventSetWait",
-		"nvmlDeviceGetAttributes", "nvmlComputeInstanceGetInfo":
+		"nvmlDeviceGetAttributes", "nvmlComputeInstanceGetInfo", "nvmlDeviceGetGpuInstancePossiblePlacements":
 		names = append(names, symbol+"_v2")
 	case "nvmlDeviceGetPciInfo", "nvmlDeviceGetComputeRunningProcesses",
 		"nvmlDeviceGetGraphicsRunningProcesses", "nvmlDeviceGetMPSComputeRunningProcesses":

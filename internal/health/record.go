@@ -45,6 +45,21 @@ func (r Record) repaired(cures func(Fault) bool) Record {
 	return r
 }
 
+// Placed returns the record with each fault in a MIG instance tied to that instance's memory
+// slices. A fault in no instance of the card is dropped if it is from before the given time, by
+// which a change of layout would have been noticed.
+func (r Record) Placed(card *gpu.GPU, before time.Time) Record {
+	var faults []Fault
+	for _, f := range r.Faults {
+		var found bool
+		if f.Scope, found = card.Place(f.Scope); found || f.LastSeen.After(before) {
+			faults = append(faults, f)
+		}
+	}
+	r.Faults = faults
+	return r
+}
+
 // Verdict is a summary of health.
 type Verdict string
 

@@ -29,7 +29,7 @@ func fileFromNode(n *state.Node, cursor *uint64, level detail) checkpoint.Health
 				saved.LastSeen, saved.Count = f.LastSeen, f.Count
 			}
 			if f.Scope.Level >= gpu.GPUInstance {
-				saved.GPUInstance = new(f.Scope.GI)
+				saved.GPUInstance, saved.SliceStart, saved.SliceCount = new(f.Scope.GI), f.Scope.Start, f.Scope.Size
 			}
 			if f.Scope.Level == gpu.ComputeInstance {
 				saved.ComputeInstance = new(f.Scope.CI)
@@ -65,7 +65,7 @@ func nodeFromFile(file checkpoint.Health, now time.Time) state.Node {
 				Raised: saved.Raised, Vanished: saved.Vanished, Repaired: saved.Repaired, PassingSince: past(saved.PassingSince),
 			}
 			if saved.GPUInstance != nil {
-				f.Scope = gpu.Scope{Level: gpu.GPUInstance, GI: *saved.GPUInstance}
+				f.Scope = gpu.Scope{Level: gpu.GPUInstance, GI: *saved.GPUInstance, Start: saved.SliceStart, Size: saved.SliceCount}
 				if saved.ComputeInstance != nil {
 					f.Scope.Level, f.Scope.CI = gpu.ComputeInstance, *saved.ComputeInstance
 				}

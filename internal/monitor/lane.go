@@ -17,6 +17,8 @@ type lane struct {
 	session  *session
 	index    int
 	prompted chan struct{}
+	jobs     chan job
+	stopped  chan struct{}
 	latest   atomic.Pointer[laneView]
 
 	// card is the GPU's description, or nil if it needs a new one.
@@ -36,7 +38,7 @@ type laneView struct {
 }
 
 func newLane(s *session, index int) *lane {
-	l := &lane{session: s, index: index, prompted: make(chan struct{}, 1)}
+	l := &lane{session: s, index: index, prompted: make(chan struct{}, 1), jobs: make(chan job), stopped: make(chan struct{})}
 	l.latest.Store(&laneView{})
 	return l
 }
@@ -51,10 +53,11 @@ func (l *lane) prompt() {
 }
 
 func (l *lane) run(ctx context.Context, firstPassDone func()) {
+	defer close(l.stopped)
 	defer firstPassDone()
 	interval := l.session.monitor.config.ProbeInterval
 	var eagerUntil time.Time
-	for {
+	for ctx.Err() == nil {
 		if err := l.check(ctx); err != nil && (classOf(err) == gpu.Stale || l.session.blind()) {
 			l.session.end(err)
 		}
@@ -65,15 +68,25 @@ func (l *lane) run(ctx context.Context, firstPassDone func()) {
 		if time.Now().Before(eagerUntil) {
 			next = interval / 5
 		}
-		if !sleep(ctx, minGap) {
-			return
+		l.rest(ctx, minGap, nil)
+		if l.rest(ctx, next-minGap, l.prompted) {
+			eagerUntil = time.Now().Add(interval) // The recovery action lags behind the event.
 		}
+	}
+}
+
+// rest does the jobs that arrive until the time is over, and reports whether a prompt cut it short.
+func (l *lane) rest(ctx context.Context, d time.Duration, prompted <-chan struct{}) bool {
+	for over := time.After(d); ; {
 		select {
 		case <-ctx.Done():
-			return
-		case <-l.prompted:
-			eagerUntil = time.Now().Add(interval) // The recovery action lags behind the event.
-		case <-time.After(next - minGap):
+			return false
+		case <-over:
+			return false
+		case <-prompted:
+			return true
+		case j := <-l.jobs:
+			j.done <- j.change(ctx, l)
 		}
 	}
 }

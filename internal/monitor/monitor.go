@@ -23,10 +23,11 @@ import (
 
 // Config configures a [Monitor].
 type Config struct {
-	Mounts    host.Mounts
-	Sysfs     host.Sysfs
-	Procfs    host.Procfs
-	KernelLog string
+	Mounts     host.Mounts
+	Sysfs      host.Sysfs
+	Procfs     host.Procfs
+	KernelLog  string
+	DynamicMIG bool
 
 	Overrides     health.Overrides
 	WaitForFabric bool
@@ -102,6 +103,7 @@ func (m *Monitor) Load(ctx context.Context) error {
 		return err
 	}
 	m.node = m.store.load(ctx, bootID, m.counters)
+	m.node.DynamicMIG = m.config.DynamicMIG
 	for i := range m.node.Slots {
 		m.node.Slots[i].Health = m.policy.Review(m.node.Slots[i].Health)
 	}

@@ -40,6 +40,7 @@ type Config struct {
 	Health         state.Mode
 	Monitor        monitor.Config
 	FenceMode      publish.FenceMode
+	Shares         publish.Shares
 	ResyncInterval time.Duration
 	SweepDelay     time.Duration
 
@@ -123,6 +124,7 @@ func newPlugin(logger klog.Logger, config Config, kube *rest.Config) (*plugin, e
 		NodeName:        config.NodeName,
 		Dir:             config.StateDir(),
 		Claims:          client.ResourceV1(),
+		Hardware:        p.monitor,
 		RestoreInterval: config.Monitor.ProbeInterval,
 		SweepDelay:      config.SweepDelay,
 		OnDamagedFile:   p.metrics.CountDamagedFile,
@@ -156,6 +158,8 @@ func newPublisher(config Config, kube *rest.Config, devices *state.DeviceState) 
 	return publish.New(publish.Config{
 		NodeName:       config.NodeName,
 		FenceMode:      config.FenceMode,
+		DynamicMIG:     config.Monitor.DynamicMIG,
+		Shares:         config.Shares,
 		ResyncInterval: config.ResyncInterval,
 		Slices:         resources.ResourceSlices(),
 		Nodes:          core.Nodes(),

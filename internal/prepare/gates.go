@@ -2,31 +2,35 @@ package prepare
 
 import (
 	"context"
+	"slices"
 	"sync"
 )
 
-// gates lets one caller at a time work on a claim. Without it, a Prepare that the kubelet has
-// given up on could finish after the Unprepare, and hold its device for a claim that is gone.
+// gates lets one caller at a time work on a claim, or on a GPU.
+//
+// Without a claim's gate, a Prepare that the kubelet has given up on could finish after the
+// Unprepare, and hold its device for a claim that is gone. Without a GPU's, a claim could join a
+// shared device while the last one to leave is undoing what the newcomer relies on.
 type gates struct {
 	mu sync.Mutex
-	// inside has, for each claim with a caller inside, a channel that is closed when it leaves.
+	// inside has, for each gate with a caller inside, a channel that is closed when it leaves.
 	inside map[string]chan struct{}
 }
 
-// enter waits for the claim's gate. It never admits a caller whose context has ended.
-func (g *gates) enter(ctx context.Context, uid string) (leave func(), err error) {
+// enter waits for a gate. It never admits a caller whose context has ended.
+func (g *gates) enter(ctx context.Context, key string) (leave func(), err error) {
 	for ctx.Err() == nil {
 		g.mu.Lock()
-		left, taken := g.inside[uid]
+		left, taken := g.inside[key]
 		if !taken {
 			if g.inside == nil {
 				g.inside = map[string]chan struct{}{}
 			}
-			g.inside[uid] = make(chan struct{})
+			g.inside[key] = make(chan struct{})
 		}
 		g.mu.Unlock()
 		if !taken {
-			return func() { g.leave(uid) }, nil
+			return func() { g.leave(key) }, nil
 		}
 		select {
 		case <-ctx.Done():
@@ -36,9 +40,33 @@ func (g *gates) enter(ctx context.Context, uid string) (leave func(), err error)
 	return nil, ctx.Err()
 }
 
-func (g *gates) leave(uid string) {
+// enterAll enters the gates in sorted order, so that two callers cannot wait for each other.
+func (g *gates) enterAll(ctx context.Context, keys []string) (leave func(), err error) {
+	var entered []string
+	leave = func() {
+		for _, key := range entered {
+			g.leave(key)
+		}
+	}
+	for _, key := range slices.Compact(slices.Sorted(slices.Values(keys))) {
+		if _, err := g.enter(ctx, key); err != nil {
+			leave()
+			return nil, err
+		}
+		entered = append(entered, key)
+	}
+	return leave, nil
+}
+
+func (g *gates) taken(key string) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	close(g.inside[uid])
-	delete(g.inside, uid)
+	return g.inside[key] != nil
+}
+
+func (g *gates) leave(key string) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	close(g.inside[key])
+	delete(g.inside, key)
 }

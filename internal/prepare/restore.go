@@ -55,7 +55,7 @@ func (s *Service) restoreSpec(logger klog.Logger, r *record, generation int) {
 	want := specStamp{generation: generation, driver: snapshot.Driver}
 	for _, name := range r.deviceNames() {
 		device, _ := snapshot.Device(name)
-		if device.GPU == nil {
+		if r.Pending || !device.Exists() {
 			return // Until the device is back, the spec that exists is the best there is.
 		}
 		want.devices = append(want.devices, specDevices([]state.Device{device})...)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	resourceapi "k8s.io/api/resource/v1"
@@ -14,7 +13,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpuward/gpuward/internal/checkpoint"
-	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/state"
 )
 
 const requestTimeout = 10 * time.Second
@@ -36,7 +35,7 @@ func (s *Service) sweep(ctx context.Context) error {
 	var suspects []checkpoint.Claim
 	s.each(ctx, func(r *record) {
 		switch {
-		case !s.idle(r):
+		case r.Pending || !s.idle(r):
 		case r.gone:
 			s.sweepOne(ctx, r)
 		case r.Name != "" && time.Since(r.asked) >= s.config.SweepDelay:
@@ -60,7 +59,7 @@ func (s *Service) sweep(ctx context.Context) error {
 
 func (s *Service) sweepOne(ctx context.Context, r *record) {
 	logger := klog.FromContext(ctx).WithValues("claim", klog.KRef(r.Namespace, r.Name), "uid", r.UID, "devices", r.deviceNames())
-	if err := s.remove(r.UID); err != nil {
+	if err := s.takeDown(ctx, r); err != nil {
 		// The devices stay held until a later round succeeds.
 		logger.Error(err, "Cannot sweep a claim that has ended")
 		return
@@ -72,20 +71,9 @@ func (s *Service) sweepOne(ctx context.Context, r *record) {
 func (s *Service) idle(r *record) bool {
 	snapshot := s.state.Snapshot()
 	return !slices.ContainsFunc(r.deviceNames(), func(name string) bool {
-		var scope gpu.Scope
-		device, found := snapshot.Device(name)
-		if found {
-			scope = device.Scope()
-		} else {
-			// The MIG layout has changed, so the whole GPU must be idle.
-			parent, _, _ := strings.Cut(name, "-mig-")
-			for _, g := range snapshot.GPUs {
-				if g.Name == parent {
-					device.Address = g.Address
-				}
-			}
-		}
-		return s.state.IdleFor(device.Address, scope, r.since) < s.config.SweepDelay
+		// If the MIG layout has changed and the device is gone, the whole GPU must be idle.
+		device, _ := snapshot.Device(name)
+		return s.state.IdleFor(parentOf(snapshot, name).Address, device.Scope(), r.since) < s.config.SweepDelay
 	})
 }
 
@@ -144,9 +132,11 @@ func (s *Service) identify(ctx context.Context) error {
 			if r.gone = claim == nil; r.gone || r.Name != "" {
 				return
 			}
-			full := describe(claim, s.localResults(claim), s.state.Snapshot())
-			if full.Adopted = r.Adopted; r.Adopted || full.Devices == nil {
-				full.Devices = r.Devices
+			full := r.Claim
+			full.Namespace, full.Name = claim.Namespace, claim.Name
+			if _, requests, err := s.plan(claim); err == nil && !r.Adopted {
+				// Nothing shows who created a MIG device, so it is left as one of the administrator's.
+				full = describe(claim, requests, make([]state.Device, len(requests)), r.BootID)
 			}
 			s.keep(klog.FromContext(ctx), full)
 		})

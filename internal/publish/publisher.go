@@ -51,8 +51,10 @@ const (
 
 // Config configures a [Publisher].
 type Config struct {
-	NodeName  string
-	FenceMode FenceMode
+	NodeName   string
+	FenceMode  FenceMode
+	DynamicMIG bool
+	Shares     Shares
 	// ResyncInterval is how often the slices are read, in case the watch has gone silent.
 	ResyncInterval time.Duration
 
@@ -77,7 +79,7 @@ type Publisher struct {
 	owner        metav1.OwnerReference
 	watch        *sliceWatch
 	watches      sync.WaitGroup
-	fencing      fencing
+	support      support
 }
 
 // Status tells whether the API server holds what the node has.
@@ -100,7 +102,7 @@ func (s Status) Lag() time.Duration {
 
 // New returns a Publisher that has started nothing.
 func New(config Config, devices *state.DeviceState) *Publisher {
-	p := &Publisher{config: config, state: devices, fencing: fencing{taints: config.FenceMode == Taint}}
+	p := &Publisher{config: config, state: devices, support: support{Features: Features{Taints: config.FenceMode == Taint}}}
 	p.status.Store(&Status{BehindSince: time.Now(), Err: errors.New("they have not been published yet")})
 	return p
 }
@@ -147,7 +149,7 @@ func (p *Publisher) Run(ctx context.Context) {
 					pauses = rewatch
 				}
 				p.stopWatch()
-				p.fencing.checked = time.Time{} // The server may come back with other feature gates.
+				p.support.checked = time.Time{} // The server may come back with other feature gates.
 				rereadWithin(pauses.Step())
 			} else if !p.knows(event) {
 				rereadWithin(foreignWritePause)

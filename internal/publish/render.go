@@ -18,28 +18,83 @@ import (
 // maxDevices is the most that a slice may hold once any device in it has a taint.
 const maxDevices = 64
 
-// Render returns the slices for a snapshot, without names and pool generation. It is a pure
-// function. Fenced devices are tainted or, without taints, left out.
-func Render(snapshot *state.Snapshot, nodeName string, taints bool) []resourceapi.ResourceSlice {
-	known := slices.DeleteFunc(slices.Clone(snapshot.Devices), func(d state.Device) bool { return d.GPU == nil })
-	// Devices are grouped before any is left out, so that a fence changes only one slice.
-	groups := slices.Collect(slices.Chunk(known, maxDevices))
-	if len(groups) == 0 {
-		groups = append(groups, nil) // An empty slice says "running, with nothing to offer".
+// Features are the optional parts of the API that slices may use.
+type Features struct {
+	// Taints keeps fenced devices in the slices. Without it they are left out.
+	Taints   bool
+	Counters CounterLayout
+	Shares   Shares
+}
+
+// Render returns the slices for a snapshot, without names and pool generation. It is a pure function.
+func Render(snapshot *state.Snapshot, nodeName string, features Features) []resourceapi.ResourceSlice {
+	r := renderer{features, snapshot.Driver}
+	byGPU := map[gpu.Address][]state.Device{}
+	for _, d := range snapshot.Devices {
+		byGPU[d.Address] = append(byGPU[d.Address], d)
 	}
-	rendered := make([]resourceapi.ResourceSlice, len(groups))
-	for i, group := range groups {
-		rendered[i].GenerateName = fmt.Sprintf("%s%s-", namePrefix(i), strings.TrimRight(truncate(api.DriverName+"-"+nodeName, 50), ".-"))
-		spec := &rendered[i].Spec
-		spec.Driver, spec.NodeName = api.DriverName, &nodeName
-		spec.Pool = resourceapi.ResourcePool{Name: nodeName, ResourceSliceCount: int64(len(groups))}
-		for _, d := range group {
-			if taints || !d.Fenced() {
-				spec.Devices = append(spec.Devices, renderDevice(d, snapshot.Driver))
-			}
+	var static []state.Device
+	var sets []resourceapi.CounterSet
+	var divided []resourceapi.ResourceSliceSpec
+	for _, g := range snapshot.GPUs {
+		devices := byGPU[g.Address]
+		if features.Counters == NoCounters || !slices.ContainsFunc(devices, func(d state.Device) bool { return d.Dynamic }) {
+			static = append(static, slices.DeleteFunc(devices, func(d state.Device) bool { return d.Dynamic || d.GPU == nil })...)
+			continue
 		}
+		set := counterSet(g, devices)
+		specs := r.specs(devices, set.Name)
+		if features.Counters == CountersInline {
+			specs = specs[:1] // A second slice could not share the counters.
+			specs[0].SharedCounters = []resourceapi.CounterSet{set}
+		} else {
+			sets = append(sets, set)
+		}
+		divided = append(divided, specs...)
+	}
+
+	// Counters go first, so that a server which drops them does so before it has any device.
+	var specs []resourceapi.ResourceSliceSpec
+	for group := range slices.Chunk(sets, maxCounterSets) {
+		specs = append(specs, resourceapi.ResourceSliceSpec{SharedCounters: group})
+	}
+	if specs = slices.Concat(specs, r.specs(static, ""), divided); len(specs) == 0 {
+		specs = make([]resourceapi.ResourceSliceSpec, 1) // An empty slice says "running, with nothing to offer".
+	}
+	rendered := make([]resourceapi.ResourceSlice, len(specs))
+	for i, spec := range specs {
+		spec.Driver, spec.NodeName = api.DriverName, &nodeName
+		spec.Pool = resourceapi.ResourcePool{Name: nodeName, ResourceSliceCount: int64(len(specs))}
+		rendered[i].Spec = spec
+		rendered[i].GenerateName = fmt.Sprintf("%s%s-", namePrefix(i), strings.TrimRight(truncate(api.DriverName+"-"+nodeName, 50), ".-"))
 	}
 	return rendered
+}
+
+type renderer struct {
+	Features
+	driver gpu.Driver
+}
+
+// specs groups the devices before it leaves any out, so that a fence changes only one slice.
+func (r renderer) specs(devices []state.Device, counterSet string) []resourceapi.ResourceSliceSpec {
+	var specs []resourceapi.ResourceSliceSpec
+	for group := range slices.Chunk(devices, maxDevices) {
+		var spec resourceapi.ResourceSliceSpec
+		for _, d := range group {
+			if d.Fenced() && !r.Taints {
+				continue
+			}
+			device := renderDevice(d, r.driver)
+			if d.Dynamic {
+				device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{{CounterSet: counterSet, Counters: amountsOf(*d.Instance).counters()}}
+			}
+			r.Shares.apply(&device)
+			spec.Devices = append(spec.Devices, device)
+		}
+		specs = append(specs, spec)
+	}
+	return specs
 }
 
 // namePrefix orders a pool's slices for the scheduler, as Kubernetes' own controller does.
@@ -48,7 +103,9 @@ func namePrefix(index int) string { return fmt.Sprintf("%05x-", index) }
 func renderDevice(d state.Device, driver gpu.Driver) resourceapi.Device {
 	g := d.GPU
 	a, c := attributes{}, capacities{}
-	a.text(api.AttributeUUID, d.UUID)
+	if !d.Dynamic {
+		a.text(api.AttributeUUID, d.UUID)
+	}
 	a.text(api.AttributeHealth, string(d.Status.Verdict))
 	a.text(api.AttributeProductName, g.Product)
 	a.text(api.AttributeBrand, g.Brand)
@@ -78,8 +135,10 @@ func renderDevice(d state.Device, driver gpu.Driver) resourceapi.Device {
 		c.count(api.CapacityEncoders, mig.Encoders)
 		c.count(api.CapacityJPEGEngines, mig.JPEGEngines)
 		c.count(api.CapacityOFAEngines, mig.OFAEngines)
-		for i := 0; i < mig.Size && len(a)+len(c) < resourceapi.ResourceSliceMaxAttributesAndCapacitiesPerDevice; i++ {
-			c.count(api.CapacityMemorySlicePrefix+strconv.Itoa(mig.Start+i), 1)
+		// One place is kept for the shares.
+		const room = resourceapi.ResourceSliceMaxAttributesAndCapacitiesPerDevice - 1
+		for i := 0; i < mig.Scope.Size && !d.Dynamic && len(a)+len(c) < room; i++ {
+			c.count(api.CapacityMemorySlicePrefix+strconv.Itoa(mig.Scope.Start+i), 1)
 		}
 	}
 	return resourceapi.Device{Name: d.Name, Attributes: a, Capacity: c, Taints: renderTaints(d.Fences)}

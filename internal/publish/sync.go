@@ -20,7 +20,7 @@ import (
 
 type slice = resourceapi.ResourceSlice
 
-var errTaintsDropped = errors.New("the API server dropped a device taint")
+var errDropped = errors.New("the API server dropped the fields of a feature")
 
 // sync returns nil only if the server holds the snapshot.
 func (p *Publisher) sync(ctx context.Context, snapshot *state.Snapshot) error {
@@ -29,16 +29,15 @@ func (p *Publisher) sync(ctx context.Context, snapshot *state.Snapshot) error {
 			return err
 		}
 	}
-	if !p.fencing.known {
-		p.checkTaints(ctx)
+	if p.mustAsk() {
+		p.ask(ctx)
 	}
 	err := p.write(ctx, snapshot)
-	if errors.Is(err, errTaintsDropped) {
-		p.fencing.learn(ctx, false)
-		return p.write(ctx, snapshot)
+	for errors.Is(err, errDropped) { // Each round does without one more feature.
+		err = p.write(ctx, snapshot)
 	}
 	// A new fence is written first and our doubts are settled afterwards, so that it never waits.
-	if err == nil && p.fencing.inDoubt(snapshot) && p.checkTaints(ctx) {
+	if err == nil && p.doubtsTaints(snapshot) && p.ask(ctx) {
 		return p.write(ctx, snapshot)
 	}
 	return err
@@ -83,7 +82,7 @@ func (p *Publisher) versions() map[string]string {
 // write makes the stored slices equal to those of the snapshot.
 func (p *Publisher) write(ctx context.Context, snapshot *state.Snapshot) error {
 	defer func() { p.lastVersions = p.versions() }()
-	want := Render(snapshot, p.config.NodeName, p.fencing.taints)
+	want := Render(snapshot, p.config.NodeName, p.support.Features)
 	have, obsolete := p.match(len(want))
 	generation := nextGeneration(want, have, obsolete)
 	for i := range want {
@@ -169,16 +168,13 @@ func (p *Publisher) writeSlice(ctx context.Context, want, have *slice) error {
 		return err
 	}
 	p.stored[got.Name] = got
-	switch {
-	case hasTaint(want) && !hasTaint(got):
-		return errTaintsDropped
-	case !matches(got):
+	if kept := p.support.keptIn(want, got); kept != p.support.Features {
+		p.learn(ctx, kept)
+		return errDropped
+	}
+	if !matches(got) {
 		return fmt.Errorf("the API server stored ResourceSlice %s with changes, as a mutating webhook would make", got.Name)
 	}
 	klog.FromContext(ctx).V(2).Info("ResourceSlice written", "name", got.Name, "devices", len(got.Spec.Devices))
 	return nil
-}
-
-func hasTaint(s *slice) bool {
-	return slices.ContainsFunc(s.Spec.Devices, func(d resourceapi.Device) bool { return len(d.Taints) > 0 })
 }

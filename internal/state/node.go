@@ -22,6 +22,8 @@ type Node struct {
 	Maintenance Maintenance
 	// NoKernelLog says why the kernel log cannot be read, or is empty.
 	NoKernelLog string
+	// DynamicMIG lets claims choose how the GPUs in MIG mode are divided.
+	DynamicMIG bool
 	// Settled is set once the first look at the hardware is over, whatever it found.
 	Settled bool
 }
@@ -170,6 +172,10 @@ func (n *Node) Judge(policy health.Policy, o health.Observation) {
 	slot := n.Slot(o.Address)
 	if slot.PassedThrough || slot.OffBus && o.Kind == health.KindProbe || o.UUID != "" && o.UUID != slot.UUID {
 		return
+	}
+	if slot.Card != nil {
+		slot.Health = slot.Health.Placed(slot.Card, o.At.Add(-policy.Settle))
+		o.Scope, _ = slot.Card.Place(o.Scope)
 	}
 	slot.Health = policy.Judge(slot.Health, o)
 	if o.Kind == health.KindProbe {

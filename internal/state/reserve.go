@@ -2,7 +2,6 @@ package state
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/gpuward/gpuward/internal/health"
@@ -25,8 +24,22 @@ type Request struct {
 	Device string
 	// Admin asks to look at the device, whoever holds it and however sick it is.
 	Admin bool
+	// Shared lets other claims have the device too, if they are shared and ask for the same TimeSlice.
+	Shared    bool
+	TimeSlice int
+	// Created says that gpuward creates the MIG device, and UUID is the device's once it has.
+	// [DeviceState.Reserve] finds that out for itself.
+	Created bool
+	UUID    string
 	// Tolerates reports whether the claim accepts a fence. Nil accepts none.
 	Tolerates func(Fence) bool
+}
+
+// holder is a claim on one device.
+type holder struct {
+	Claim
+	shared    bool
+	timeSlice int
 }
 
 // FencedError refuses a device because of a fault.
@@ -45,9 +58,14 @@ func (e *FencedError) Error() string {
 type HeldError struct {
 	Device string
 	Holder Claim
+	// OtherConfig is set if the claims could share the device, but for their configs.
+	OtherConfig bool
 }
 
 func (e *HeldError) Error() string {
+	if e.OtherConfig {
+		return fmt.Sprintf("%s is shared with claim %s, which has another time slice. Claims that share a GPU need the same config.", e.Device, e.Holder)
+	}
 	return fmt.Sprintf("%s is still held by claim %s. It is freed when that claim's containers have stopped, and this pod then starts by itself.",
 		e.Device, e.Holder)
 }
@@ -58,6 +76,7 @@ func (e *HeldError) Error() string {
 func (d *DeviceState) Reserve(claim Claim, requests []Request) ([]Device, *Snapshot, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	requests = slices.Clone(requests)
 	devices := make([]Device, len(requests))
 	for i, r := range requests {
 		device, found := d.snapshot.Device(r.Device)
@@ -67,15 +86,44 @@ func (d *DeviceState) Reserve(claim Claim, requests []Request) ([]Device, *Snaps
 		if err := r.admit(device); err != nil {
 			return nil, nil, err
 		}
-		if _, holds := d.holders[r.Device][claim.UID]; !holds && !r.Admin {
-			for _, holder := range d.holders[r.Device] {
-				return nil, nil, &HeldError{r.Device, holder}
-			}
+		if err := d.vacant(claim, r, device); err != nil {
+			return nil, nil, err
+		}
+		if _, ours := d.created[r.Device]; device.Exists() && !ours {
+			device.Dynamic = false // Someone else has created it since the snapshot was taken.
+		}
+		if device.Dynamic {
+			requests[i].Created, requests[i].UUID = true, device.Instance.UUID
 		}
 		devices[i] = device
 	}
 	d.hold(claim, requests)
 	return devices, d.snapshot, nil
+}
+
+// vacant returns an error if another claim is in the way of the request.
+func (d *DeviceState) vacant(claim Claim, r Request, device Device) error {
+	if r.Admin && !device.Exists() {
+		return fmt.Errorf("%s exists only while another claim has it, and a claim with admin access creates nothing", r.Device)
+	}
+	if _, holds := d.holders[r.Device][claim.UID]; holds || r.Admin {
+		return nil
+	}
+	// The holders of a device agree with each other, so one speaks for all.
+	for _, h := range d.holders[r.Device] {
+		if share := r.Shared && h.shared; !share || r.TimeSlice != h.timeSlice {
+			return &HeldError{r.Device, h.Claim, share}
+		}
+		return nil
+	}
+	for _, other := range d.snapshot.Devices {
+		if device.Dynamic && other.Address == device.Address && other.Scope().Overlaps(device.Scope()) {
+			for _, h := range d.holders[other.Name] {
+				return &HeldError{Device: fmt.Sprintf("%s, which overlaps %s,", other.Name, r.Device), Holder: h.Claim}
+			}
+		}
+	}
+	return nil
 }
 
 func (r Request) admit(device Device) error {
@@ -103,7 +151,19 @@ func (d *DeviceState) Restore(claim Claim, requests []Request) {
 func (d *DeviceState) Holders(device string) []Claim {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.Collect(maps.Values(d.holders[device]))
+	var claims []Claim
+	for _, h := range d.holders[device] {
+		claims = append(claims, h.Claim)
+	}
+	return claims
+}
+
+// HeldByOthers reports whether any claim but the one with the given UID holds a device.
+func (d *DeviceState) HeldByOthers(device, uid string) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	_, holds := d.holders[device][uid]
+	return len(d.holders[device]) > 1 || len(d.holders[device]) == 1 && !holds
 }
 
 // Release frees what the claim with the given UID holds.
@@ -120,16 +180,22 @@ func (d *DeviceState) hold(claim Claim, requests []Request) {
 			continue
 		}
 		if d.holders[r.Device] == nil {
-			d.holders[r.Device] = map[string]Claim{}
+			d.holders[r.Device] = map[string]holder{}
 		}
-		d.holders[r.Device][claim.UID] = claim
+		d.holders[r.Device][claim.UID] = holder{claim, r.Shared, r.TimeSlice}
+		if r.Created {
+			d.created[r.Device] = r.UUID
+		}
 		d.holds[claim.UID] = append(d.holds[claim.UID], r.Device)
 	}
 }
 
 func (d *DeviceState) release(uid string) {
 	for _, device := range d.holds[uid] {
-		delete(d.holders[device], uid)
+		if delete(d.holders[device], uid); len(d.holders[device]) == 0 {
+			delete(d.holders, device)
+			delete(d.created, device)
+		}
 	}
 	delete(d.holds, uid)
 }

@@ -44,8 +44,14 @@ type Device struct {
 	GPU *gpu.GPU
 	// Instance is set for a MIG device.
 	Instance *gpu.Instance
+	// Dynamic is set for a MIG device that exists only while a claim has it. Until then its
+	// Instance has no UUID, and the device has that of its GPU.
+	Dynamic bool
 	Condition
 }
+
+// Exists reports whether a container could be given the device as it is.
+func (d Device) Exists() bool { return d.GPU != nil && (!d.Dynamic || d.Instance.UUID != "") }
 
 // Scope returns the part of its GPU that the device is.
 func (d Device) Scope() gpu.Scope {
@@ -75,7 +81,7 @@ func (s *Snapshot) Device(name string) (Device, bool) {
 	return Device{}, false
 }
 
-func newSnapshot(n *Node, mode Mode) *Snapshot {
+func newSnapshot(n *Node, mode Mode, created map[string]string) *Snapshot {
 	s := &Snapshot{BootID: n.BootID, Driver: n.Driver, Maintenance: n.Maintenance, Settled: n.Settled}
 	s.NoNVML, s.NoKernelLog = n.Health.Blind, n.NoKernelLog
 	s.Names = map[string]string{}
@@ -91,11 +97,11 @@ func newSnapshot(n *Node, mode Mode) *Snapshot {
 		switch {
 		case slot.Name == "":
 		case slot.Card == nil || !slot.Card.MIG:
-			s.Devices = append(s.Devices, Device{slot.Name, slot.Address, slot.UUID, slot.Card, nil, whole})
+			s.Devices = append(s.Devices, Device{Name: slot.Name, Address: slot.Address, UUID: slot.UUID, GPU: slot.Card, Condition: whole})
 		default:
-			for i := range slot.Card.Instances {
-				mig := &slot.Card.Instances[i]
-				s.Devices = append(s.Devices, Device{mig.Name(slot.Name), slot.Address, mig.UUID, slot.Card, mig, n.condition(slot, mig.Scope, mode)})
+			for _, d := range partitions(slot, n.DynamicMIG, created) {
+				d.Condition = n.condition(slot, d.Scope(), mode)
+				s.Devices = append(s.Devices, d)
 			}
 		}
 	}
@@ -106,6 +112,7 @@ func newSnapshot(n *Node, mode Mode) *Snapshot {
 func (s *Snapshot) sameAs(other *Snapshot) bool {
 	return s.Settled == other.Settled && s.Driver == other.Driver && s.NoNVML == other.NoNVML &&
 		s.NoKernelLog == other.NoKernelLog && s.Maintenance.Until.Equal(other.Maintenance.Until) &&
+		slices.EqualFunc(s.Devices, other.Devices, func(a, b Device) bool { return a.Name == b.Name && a.Dynamic == b.Dynamic }) &&
 		slices.EqualFunc(s.GPUs, other.GPUs, func(a, b GPU) bool {
 			return a.Address == b.Address && a.Name == b.Name && a.UUID == b.UUID && a.Card == b.Card &&
 				a.Unwatched == b.Unwatched && a.Status.Blind == b.Status.Blind && len(a.Fences) == len(b.Fences) &&

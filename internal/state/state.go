@@ -4,6 +4,7 @@ package state
 
 import (
 	"context"
+	"maps"
 	"sync"
 	"time"
 
@@ -22,7 +23,10 @@ type DeviceState struct {
 	// holds has the device names of each claim, by UID.
 	holds map[string][]string
 	// holders has the claims on each device, by device name, but for those with admin access.
-	holders map[string]map[string]Claim
+	holders map[string]map[string]holder
+	// created has the UUID of each MIG device that is gpuward's to destroy, by device name. The UUID
+	// is empty while the device is being created.
+	created map[string]string
 	usage   map[gpu.Address]*usage
 }
 
@@ -34,7 +38,8 @@ func New(mode Mode) *DeviceState {
 		snapshot: &Snapshot{Changed: changed},
 		changed:  changed,
 		holds:    map[string][]string{},
-		holders:  map[string]map[string]Claim{},
+		holders:  map[string]map[string]holder{},
+		created:  map[string]string{},
 		usage:    map[gpu.Address]*usage{},
 	}
 }
@@ -44,7 +49,11 @@ func (d *DeviceState) Mode() Mode { return d.mode }
 
 // Update makes node the current state. It keeps no part of node that the caller may change.
 func (d *DeviceState) Update(node *Node) {
-	next := newSnapshot(node, d.mode)
+	d.mu.Lock()
+	created := maps.Clone(d.created)
+	d.mu.Unlock()
+	next := newSnapshot(node, d.mode, created)
+
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if !next.sameAs(d.snapshot) {

@@ -147,3 +147,13 @@ func (w *Worker) Silence(ctx context.Context, index int) (time.Duration, error) 
 func (w *Worker) Events(ctx context.Context) ([]gpu.Event, error) {
 	return call[struct{}, []gpu.Event](ctx, w, "Events", struct{}{})
 }
+
+// CreateInstance creates a MIG device on the GPU at index.
+func (w *Worker) CreateInstance(ctx context.Context, index int, placement gpu.Instance) (struct{}, error) {
+	return call[InstanceRequest, struct{}](ctx, w, "CreateInstance", InstanceRequest{index, placement})
+}
+
+// DestroyInstance destroys a MIG device on the GPU at index.
+func (w *Worker) DestroyInstance(ctx context.Context, index int, placement gpu.Instance) (struct{}, error) {
+	return call[InstanceRequest, struct{}](ctx, w, "DestroyInstance", InstanceRequest{index, placement})
+}

@@ -31,6 +31,8 @@ type Hardware interface {
 	Probe(index int) (gpu.Probe, error)
 	Silence(index int) time.Duration
 	Events() ([]gpu.Event, error)
+	CreateInstance(index int, placement gpu.Instance) error
+	DestroyInstance(index int, placement gpu.Instance) error
 }
 
 // Serve answers the parent until it hangs up, and does not wait for calls in progress.
@@ -91,6 +93,12 @@ type Opened struct {
 	Count  int
 }
 
+// InstanceRequest has the arguments of [Hardware.CreateInstance] and [Hardware.DestroyInstance].
+type InstanceRequest struct {
+	Index     int
+	Placement gpu.Instance
+}
+
 // service gives Hardware the method shape that net/rpc wants.
 type service struct{ hardware Hardware }
 
@@ -117,4 +125,12 @@ func (s *service) Silence(index int, reply *Reply[time.Duration]) error {
 
 func (s *service) Events(_ struct{}, reply *Reply[[]gpu.Event]) error {
 	return reply.set(s.hardware.Events())
+}
+
+func (s *service) CreateInstance(request InstanceRequest, reply *Reply[struct{}]) error {
+	return reply.set(struct{}{}, s.hardware.CreateInstance(request.Index, request.Placement))
+}
+
+func (s *service) DestroyInstance(request InstanceRequest, reply *Reply[struct{}]) error {
+	return reply.set(struct{}{}, s.hardware.DestroyInstance(request.Index, request.Placement))
 }

@@ -40,7 +40,7 @@ const (
 	HealthUnknown   = "Unknown"
 )
 
-// Device capacities. A whole GPU has only [CapacityMemory].
+// Device capacities. All but memory and shares are those of MIG devices.
 const (
 	CapacityMemory          = "memory"
 	CapacityMultiprocessors = "multiprocessors"
@@ -49,6 +49,8 @@ const (
 	CapacityEncoders        = "encoders"
 	CapacityJPEGEngines     = "jpegEngines"
 	CapacityOFAEngines      = "ofaEngines"
+	// CapacityShares is the number of claims that may share a device, if the node is set to a number.
+	CapacityShares = "shares"
 	// CapacityMemorySlicePrefix is followed by the number of a memory slice that a MIG device occupies.
 	CapacityMemorySlicePrefix = "memorySlice"
 )

@@ -1,0 +1,41 @@
+package state
+
+import (
+	"slices"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+)
+
+// partitions returns the devices of a GPU in MIG mode, without their condition.
+//
+// An instance that gpuward did not create is static. With dynamic MIG, so that the scheduler may
+// choose, each placement that no static instance is in the way of is a device too.
+func partitions(slot Slot, dynamic bool, created map[string]string) []Device {
+	card := slot.Card
+	var devices []Device
+	ours := map[string]gpu.Instance{}
+	for i, instance := range card.Instances {
+		name := instance.Name(slot.Name)
+		if uuid, found := created[name]; dynamic && found && (uuid == "" || uuid == instance.UUID) {
+			ours[name] = instance
+		} else {
+			devices = append(devices, Device{Name: name, Address: slot.Address, UUID: instance.UUID, GPU: card, Instance: &card.Instances[i]})
+		}
+	}
+	if !dynamic {
+		return devices
+	}
+
+	static := devices
+	for _, placement := range card.Placements {
+		if slices.ContainsFunc(static, func(d Device) bool { return d.Scope().Overlaps(placement.Scope) }) {
+			continue
+		}
+		d := Device{Name: placement.Name(slot.Name), Address: slot.Address, UUID: card.UUID, GPU: card, Instance: &placement, Dynamic: true}
+		if instance, exists := ours[d.Name]; exists {
+			d.UUID, placement.UUID, placement.Scope = instance.UUID, instance.UUID, instance.Scope
+		}
+		devices = append(devices, d)
+	}
+	return devices
+}
