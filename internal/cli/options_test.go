@@ -89,7 +89,7 @@ func TestBadValueNamesItsFlagAndWhatIsAllowed(t *testing.T) {
 		"--v=loud":                        "must be a whole number",
 		"--feature-gates=MPSSupport":      "NAME=true or NAME=false",
 		"$FEATURE_GATES=Typo=true":        `"Typo" is not a feature gate`,
-		"$CONSUMABLE_SHARES=memory":       `"disabled"`,
+		"$CONSUMABLE_SHARES=0":            "disabled, memory, unlimited or a number",
 	} {
 		name, _, _ := strings.Cut(word, "=")
 		if _, _, err := parse(t, word); err == nil || !strings.Contains(err.Error(), name) || !strings.Contains(err.Error(), allowed) {

@@ -81,16 +81,17 @@ func (s *Service) undoDevice(ctx context.Context, d checkpoint.ClaimDevice) erro
 	if !d.Created {
 		return s.config.Hardware.SetTimeSlice(ctx, parent.Address, 0)
 	}
+	// A placement also finds a GPU instance that has no compute instance, as a kill may leave it.
 	named := func(i gpu.Instance) bool { return i.Name(parent.Name) == d.Name }
-	if i := slices.IndexFunc(parent.Card.Instances, named); i >= 0 && d.UUID != "" && parent.Card.Instances[i].UUID != d.UUID {
-		return nil // Ours is gone, and this one is the administrator's.
+	candidates := slices.Concat(parent.Card.Placements, parent.Card.Instances)
+	at := slices.IndexFunc(candidates, named)
+	if at < 0 || slices.ContainsFunc(parent.Card.Instances, func(i gpu.Instance) bool {
+		ours := named(i) && (d.UUID == "" || d.UUID == i.UUID)
+		return !ours && i.Scope.Overlaps(candidates[at].Scope)
+	}) {
+		return nil // Ours is gone, and what is there now is the administrator's.
 	}
-	// A placement also finds a GPU instance that never got its compute instance.
-	candidates := slices.Concat(parent.Card.Instances, parent.Card.Placements)
-	if i := slices.IndexFunc(candidates, named); i >= 0 {
-		return s.config.Hardware.DestroyInstance(ctx, parent.Address, candidates[i])
-	}
-	return nil
+	return s.config.Hardware.DestroyInstance(ctx, parent.Address, candidates[at])
 }
 
 // finishLeaving takes a claim down if it is pending, and reports whether it now holds less.

@@ -35,7 +35,7 @@ func fail(n *state.Node, slot int, kind health.Kind, code int) {
 func render(n *state.Node, nodeName string, taints bool) []resourceapi.ResourceSlice {
 	devices := state.New(state.Enforce)
 	devices.Update(n)
-	return publish.Render(devices.Snapshot(), nodeName, taints)
+	return publish.Render(devices.Snapshot(), nodeName, publish.Features{Taints: taints})
 }
 
 func TestVersionsAreNormalisedOrLeftOut(t *testing.T) {

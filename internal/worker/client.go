@@ -94,7 +94,7 @@ func call[Request, Result any](ctx context.Context, w *Worker, method string, re
 	reply := &Reply[Result]{}
 	select {
 	case <-ctx.Done():
-		return result, ctx.Err()
+		return result, context.Cause(ctx)
 	case done := <-w.client.Go("NVML."+method, request, reply, make(chan *rpc.Call, 1)).Done:
 		if done.Error != nil {
 			return result, w.explain(ctx, done.Error)
@@ -112,7 +112,7 @@ func (w *Worker) explain(ctx context.Context, err error) error {
 	case <-w.exited:
 		return w.err
 	case <-ctx.Done():
-		return ctx.Err()
+		return context.Cause(ctx)
 	case <-time.After(2 * time.Second):
 		return &gpu.Error{Class: gpu.Stale, Message: "the NVML worker hung up: " + err.Error()}
 	}

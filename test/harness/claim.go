@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
@@ -28,6 +29,7 @@ type ClaimOptions struct {
 	Selector    string // a CEL expression
 	Tolerations []resourceapi.DeviceToleration
 	AdminAccess bool
+	Memory      string // the quantity to ask of a shared device
 	Config      string // opaque parameters for the driver, as JSON
 }
 
@@ -162,6 +164,11 @@ func (n *Node) createClaim(options ClaimOptions) *Claim {
 	}
 	if options.AdminAccess {
 		request.AdminAccess = new(true)
+	}
+	if options.Memory != "" {
+		request.Capacity = &resourceapi.CapacityRequirements{
+			Requests: map[resourceapi.QualifiedName]resource.Quantity{api.CapacityMemory: resource.MustParse(options.Memory)},
+		}
 	}
 	claim := &Claim{ObjectMeta: metav1.ObjectMeta{Name: options.Name, GenerateName: "claim-"}}
 	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: RequestName, Exactly: request}}

@@ -1,0 +1,75 @@
+# Opaque parameters, and how both Prepare and the chart's admission policy must answer them.
+# A refusal has to contain `path` and `says`. A case without `path` is accepted.
+- name: no sharing
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig}
+- name: time-slicing without an interval
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing}}
+- name: an empty timeSlicingConfig
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, timeSlicingConfig: {}}}
+- name: a long time slice
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}}
+  level: 3
+- name: a short time slice
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Short}}}
+  level: 1
+- name: a null sharing
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: null}
+- name: time-slicing on a MIG device
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: MigDeviceConfig, sharing: {strategy: TimeSlicing}}
+
+- name: no apiVersion
+  parameters: {kind: GpuConfig}
+  path: apiVersion
+  says: resource.nvidia.com/v1beta1
+- name: an older apiVersion
+  parameters: {apiVersion: gpu.nvidia.com/v1alpha1, kind: GpuConfig}
+  path: apiVersion
+  says: resource.nvidia.com/v1beta1
+- name: a kind in another letter case
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GPUConfig}
+  path: kind
+  says: GpuConfig, MigDeviceConfig
+- name: VFIO
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: VfioDeviceConfig, iommu: {backendPolicy: LegacyOnly}}
+  path: kind
+  says: VFIO
+- name: MPS
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: MPS, mpsConfig: {defaultActiveThreadPercentage: 50}}}
+  path: sharing.strategy
+  says: MPS
+- name: MPS settings under time-slicing
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, mpsConfig: {}}}
+  path: sharing.mpsConfig
+  says: MPS
+- name: an unknown field at the top
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, shareing: {}}
+  path: shareing
+  says: apiVersion, kind, sharing
+- name: an unknown field in sharing
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, interval: Long}}
+  path: sharing.interval
+  says: strategy, timeSlicingConfig
+- name: an unknown field in timeSlicingConfig
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, timeSlicingConfig: {replicas: 4}}}
+  path: sharing.timeSlicingConfig.replicas
+  says: interval
+- name: no strategy
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {}}
+  path: sharing.strategy
+  says: TimeSlicing
+- name: a strategy in place of sharing
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: TimeSlicing}
+  path: sharing
+  says: strategy
+- name: an unknown interval
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: long}}}
+  path: sharing.timeSlicingConfig.interval
+  says: Default, Short, Medium, Long
+- name: a number for the interval
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: GpuConfig, sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: 3}}}
+  path: sharing.timeSlicingConfig.interval
+  says: Default, Short, Medium, Long
+- name: an interval on a MIG device
+  parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: MigDeviceConfig, sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}}
+  path: sharing.timeSlicingConfig
+  says: strategy

@@ -1,0 +1,181 @@
+package integration
+
+import (
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/gpuward/gpuward/pkg/api"
+	"github.com/gpuward/gpuward/test/harness"
+	"github.com/gpuward/gpuward/test/sim"
+)
+
+// migNode returns a node with two A100s, of which the first is in MIG mode with the given
+// partitions, and the IDs of their GPU instances.
+func migNode(t *testing.T, newNode func(testing.TB, sim.Config) *harness.Node, partitions ...sim.Partition) (*harness.Node, []int) {
+	t.Helper()
+	node := newNode(t, sim.Config{Profile: "a100x8", GPUs: 2})
+	migCheck(t, node.Machine.SetMIGMode(0, true))
+	var ids []int
+	for _, p := range partitions {
+		ids = append(ids, migCreate(t, node, p))
+	}
+	return node, ids
+}
+
+func migCreate(t *testing.T, node *harness.Node, p sim.Partition) int {
+	t.Helper()
+	id, err := node.Machine.CreatePartition(0, p)
+	migCheck(t, err)
+	return id
+}
+
+func migCheck(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func waitOfferedExactly(t *testing.T, node *harness.Node, want ...string) {
+	t.Helper()
+	slices.Sort(want)
+	harness.Eventually(t, "the slices offer exactly "+strings.Join(want, " "), func() bool { return slices.Equal(node.Pool().Offered(), want) })
+}
+
+func TestStaticMIGDevicesHaveNVIDIAsNamesAttributesAndCapacities(t *testing.T) {
+	t.Parallel()
+	node := suite.NewNode(t, sim.Config{Profile: "a100x8-mig"})
+	node.Start()
+	const name = "gpu-3-mig-1g5gb-19-2"
+	harness.Eventually(t, "56 devices are offered", func() bool { return len(node.Pool().Offered()) == 56 })
+
+	device := node.Pool().Devices()[name]
+	got := map[string]string{}
+	for _, key := range []string{api.AttributeType, api.AttributeProfile, api.AttributeParentUUID, api.AttributeUUID} {
+		for attribute, value := range device.Attributes {
+			if string(attribute) == key {
+				got[key] = *value.StringValue
+			}
+		}
+	}
+	for key, capacity := range device.Capacity {
+		got[string(key)] = capacity.Value.String()
+	}
+	migs := node.Machine.MIGDevices(3)
+	want := map[string]string{
+		"type": "mig", "profile": "1g.5gb", "parentUUID": node.Machine.GPUs()[3].UUID,
+		"uuid":   migs[slices.IndexFunc(migs, func(d sim.MIGDevice) bool { return d.Start == 2 })].UUID,
+		"memory": "4864Mi", "multiprocessors": "14", "copyEngines": "1", "decoders": "0", "encoders": "0",
+		"jpegEngines": "0", "ofaEngines": "0", "memorySlice2": "1",
+	}
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Errorf("%s (-want +got):\n%s", name, diff)
+	}
+
+	claim := node.Schedule(harness.ClaimOptions{Class: harness.ClassMIG})
+	node.MustPrepare(claim)
+	node.MustUnprepare(claim)
+	if calls := node.Machine.SetterCalls(); calls != 0 {
+		t.Errorf("a static MIG device took %d calls that change the GPU", calls)
+	}
+}
+
+// Scenario mig-fault-scope.
+func TestAFaultFencesOnlyThePartOfTheGPUThatItIsIn(t *testing.T) {
+	t.Parallel()
+	const first, second, third = "gpu-0-mig-1c2g10gb-14-0", "gpu-0-mig-1c2g10gb-14-0-ci1", "gpu-0-mig-3g20gb-9-4"
+	none, reset := nvml.GPU_RECOVERY_ACTION_NONE, nvml.GPU_RECOVERY_ACTION_GPU_RESET
+	const gi = 5
+	for name, c := range map[string]struct {
+		xid    sim.XID
+		fenced []string
+	}{
+		"no IDs":                 {sim.XID{RecoveryAction: &none}, []string{first, second, third}},
+		"a GPU instance":         {sim.XID{RecoveryAction: &none, GI: new(gi)}, []string{first, second}},
+		"a compute instance":     {sim.XID{RecoveryAction: &none, GI: new(gi), CI: new(1)}, []string{second}},
+		"only in the kernel log": {sim.XID{RecoveryAction: &none, GI: new(gi), CI: new(0), NoEvent: true}, []string{first}},
+		"a reset is asked for":   {sim.XID{RecoveryAction: &reset, GI: new(gi), CI: new(1)}, []string{first, second, third}},
+		"IDs that match nothing": {sim.XID{RecoveryAction: &none, GI: new(12), CI: new(0)}, nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			node, _ := migNode(t, suite.NewNode, sim.Partition{Profile: "2g.10gb", GI: new(gi), Computes: []int{1, 1}}, sim.Partition{Profile: "3g.20gb", Start: 4})
+			plugin := node.Start()
+			waitOfferedExactly(t, node, first, second, third, "gpu-1")
+			record := node.Record()
+
+			c.xid.Code = 95
+			migCheck(t, node.Machine.Emit(0, c.xid))
+			harness.Eventually(t, "the XID is counted", func() bool { n, _ := plugin.Metric("gpuward_xids_total", "xid=95"); return n > 0 })
+			spared := slices.DeleteFunc([]string{first, second, third, "gpu-1"}, func(d string) bool { return slices.Contains(c.fenced, d) })
+			waitOfferedExactly(t, node, spared...)
+			harness.Eventually(t, "the GPU's metric agrees", func() bool {
+				fenced, _ := plugin.Metric("gpuward_gpu_fenced", "device=gpu-0")
+				return (fenced == 1) == (c.fenced != nil)
+			})
+			record.NeverFenced(spared...)
+
+			plugin.Kill()
+			node.Start()
+			for _, device := range c.fenced {
+				node.MustRefuse(node.Claim(device), device, "reset the GPU")
+			}
+			node.MustPrepare(node.Claim(spared...))
+		})
+	}
+}
+
+// Scenario mig-layout-changes.
+func TestAChangedMIGLayoutIsFollowedWithoutARestart(t *testing.T) {
+	t.Parallel()
+	const kept, sibling = "gpu-0-mig-3g20gb-9-4", "gpu-0-mig-2g10gb-14-0"
+	node, ids := migNode(t, suite.NewNode, sim.Partition{Profile: "3g.20gb", Start: 4}, sim.Partition{Profile: "2g.10gb"})
+	plugin := node.Start()
+	waitOfferedExactly(t, node, kept, sibling, "gpu-1")
+	claim := node.Claim(kept)
+	node.MustPrepare(claim)
+	record := node.Record()
+
+	migCheck(t, node.Machine.DestroyPartition(0, ids[1]))
+	migCreate(t, node, sim.Partition{Profile: "1g.5gb", GI: &ids[1]})
+	migCreate(t, node, sim.Partition{Profile: "1g.5gb", Start: 1})
+	waitOfferedExactly(t, node, kept, "gpu-0-mig-1g5gb-19-0", "gpu-0-mig-1g5gb-19-1", "gpu-1")
+	record.NeverFenced(kept)
+	node.MustRefuse(node.Claim(sibling), sibling, "not a device of this node")
+	node.MustUnprepare(claim)
+	if left := node.Machine.MIGDevices(0); len(left) != 3 {
+		t.Errorf("the administrator made 3 partitions, and these are left: %v", left)
+	}
+
+	plugin.Kill()
+	migCheck(t, node.Machine.Reboot())
+	node.Start()
+	waitOfferedExactly(t, node, "gpu-1")
+	if published := slices.Collect(maps.Keys(node.Pool().Devices())); len(published) != 1 {
+		t.Errorf("an empty GPU in MIG mode is published: %v", published)
+	}
+}
+
+// Scenario mig-cap-nodes-missing.
+func TestAMIGDeviceIsPreparedWithItsCapabilityNodesOrNotAtAll(t *testing.T) {
+	t.Parallel()
+	node, _ := migNode(t, suite.NewNode, sim.Partition{Profile: "1g.5gb"})
+	migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = true }))
+	node.Start()
+	claim := node.Claim("gpu-0-mig-1g5gb-19-0")
+	node.MustRefuse(claim, "/dev/nvidia-caps/nvidia-cap")
+
+	migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = false }))
+	node.MustPrepare(claim)
+	spec, err := os.ReadFile(node.CDIFile(claim))
+	migCheck(t, err)
+	if strings.Count(string(spec), " path: /dev/nvidia-caps/nvidia-cap") != 2 || !strings.Contains(string(spec), " path: /dev/nvidia0") {
+		t.Errorf("the spec lacks the GPU or one of two capability nodes:\n%s", spec)
+	}
+}
