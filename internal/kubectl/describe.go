@@ -179,7 +179,8 @@ func nextSteps(g *v1alpha1.GPU, inUse bool) (steps []string) {
 	case remedy != "" && g.Status.Faults[0].Health == v1alpha1.Unhealthy:
 		repair = []string{remedy}
 	}
-	drain := inUse && (len(repair) > 0 || len(steps) == 0 && g.Status.Health == v1alpha1.Unhealthy)
+	condemned := slices.ContainsFunc(g.Spec.Holds, func(h v1alpha1.Hold) bool { return h.Type == v1alpha1.HoldVerdict })
+	drain := inUse && (len(repair) > 0 || len(steps) == 0 && condemned)
 	if drain {
 		steps = append(steps, command("drain"))
 	}

@@ -115,7 +115,9 @@ const (
 
 func (f *format) addTo(cmd *cobra.Command, usage string) {
 	cmd.Flags().VarP(f, "output", "o", usage)
-	complete(cmd, "output", cobra.FixedCompletions(strings.Split(f.Type(), "|"), cobra.ShellCompDirectiveNoFileComp))
+	complete(cmd, "output", func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
+		return withPrefix(strings.Split(f.Type(), "|"), typed), cobra.ShellCompDirectiveNoFileComp
+	})
 }
 
 func (f *format) Set(text string) error {
