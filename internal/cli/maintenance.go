@@ -45,7 +45,7 @@ a PCI address.`,
 		Example: `  gpuward maintenance start gpu-3 --for 10m
   nvidia-smi --gpu-reset -i GPU-...
   gpuward maintenance end`,
-		Args: func(cmd *cobra.Command, args []string) error {
+		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) > 0 {
 				return fmt.Errorf("%q is not a maintenance command: use start, end or status, then the GPUs", args[0])
 			}

@@ -65,7 +65,7 @@ Each flag can also be set by the environment variable in brackets.`,
 			}
 			if ctx.Err() != nil {
 				logger.Info("Stopped on a signal")
-				return nil
+				return nil //nolint:nilerr // A stop that was asked for is no failure.
 			}
 			return err
 		},

@@ -127,7 +127,7 @@ func (p *eventPump) replaceSet(old *eventSet) {
 		go func() {
 			old.mu.Lock()
 			defer old.mu.Unlock()
-			p.session.query(&card{}).call("nvmlEventSetFree", old.Free)
+			_ = p.session.query(&card{}).call("nvmlEventSetFree", old.Free) // At worst the set lasts as long as the worker.
 		}()
 	}
 	if created || old != nil {
@@ -212,6 +212,7 @@ func (set *eventSet) register(q *query, device nvml.Device) nvml.Return {
 		// nvml.h leaves the set in an undefined state.
 		set.spoiled.Store(true)
 		q.card.retryWatch = time.Now().Add(spoiledRetry)
+	default:
 	}
 	return ret
 }

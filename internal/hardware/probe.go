@@ -35,7 +35,7 @@ func read(q *query, device nvml.Device) gpu.Reading {
 	var r gpu.Reading
 	r.Action, r.HasAction = try(q, "nvmlDeviceGetFieldValues", func() (gpu.Action, nvml.Return) { return recoveryAction(device) })
 
-	q.call("nvmlDeviceGetRemappedRows", func() nvml.Return {
+	_ = q.call("nvmlDeviceGetRemappedRows", func() nvml.Return { // A failure leaves both flags unread.
 		_, _, pending, failed, ret := device.GetRemappedRows()
 		if ret == nvml.SUCCESS {
 			r.RemapPending, r.RemapFailed = gpu.FlagOf(pending), gpu.FlagOf(failed)

@@ -74,7 +74,7 @@ func (p *plugin) serveSockets(ctx context.Context) error {
 		p.sockets.registration.Store(nil)
 		switch {
 		case ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // A stop that was asked for is no failure.
 		case served:
 			klog.FromContext(ctx).Info("Serving the sockets afresh", "reason", err)
 		case first:

@@ -33,11 +33,11 @@ func report(n *state.Node, slot int, kind health.Kind, code int) {
 func layout(n *state.Node) string {
 	var slots []string
 	for _, s := range n.Slots {
-		text := s.Name + "=" + strings.TrimPrefix(s.UUID, "GPU-")
+		parts := []string{s.Name + "=" + strings.TrimPrefix(s.UUID, "GPU-")}
 		for _, f := range s.Health.Faults {
-			text += fmt.Sprint("+", f.Code)
+			parts = append(parts, fmt.Sprint(f.Code))
 		}
-		slots = append(slots, text)
+		slots = append(slots, strings.Join(parts, "+"))
 	}
 	return strings.Join(slots, " ")
 }
