@@ -57,14 +57,19 @@ func (l *lane) run(ctx context.Context, firstPassDone func()) {
 	defer firstPassDone()
 	interval := l.session.monitor.config.ProbeInterval
 	var eagerUntil time.Time
-	for ctx.Err() == nil {
-		if err := l.check(ctx); err != nil && (classOf(err) == gpu.Stale || l.session.blind()) {
+	for tries := 1; ctx.Err() == nil; tries++ {
+		err := l.check(ctx)
+		if err != nil && (classOf(err) == gpu.Stale || l.session.blind()) {
 			l.session.end(err)
 		}
-		firstPassDone()
 
 		// A storm of events must not become a storm of probes.
 		minGap, next := interval/25, interval
+		if l.card == nil && classOf(err) == gpu.Blind && tries < triesToSettle {
+			l.rest(ctx, minGap, nil)
+			continue
+		}
+		firstPassDone()
 		if time.Now().Before(eagerUntil) {
 			next = interval / 5
 		}

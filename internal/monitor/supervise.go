@@ -14,6 +14,10 @@ import (
 	"github.com/gpuward/gpuward/internal/state"
 )
 
+// triesToSettle is how often NVML must fail at the start before GPUs are published as absent. One
+// failed call must not take good GPUs out of the slices that the last run left.
+const triesToSettle = 3
+
 var (
 	// errRescan ends a session that works, since only a new process sees what has changed.
 	errRescan      = errors.New("the GPUs or the driver have changed")
@@ -53,19 +57,19 @@ func (m *Monitor) superviseNVML(ctx context.Context) {
 				logger.Error(err, "NVML is unavailable, and will be tried again", "attempts", attempts)
 			}
 			lastFailure = err.Error()
-			m.reportNoNVML(ctx, err, errors.Is(err, errInitHung) || time.Since(lastWorked) >= m.config.DriverGrace)
+			m.reportNoNVML(err, errors.Is(err, errInitHung) || time.Since(lastWorked) >= m.config.DriverGrace)
+			m.change(ctx, func(n *state.Node) { n.Settled = n.Settled || attempts >= triesToSettle })
 		}
 		sleep(ctx, backoff.Step())
 	}
 }
 
 // reportNoNVML makes every GPU Unknown or, if the driver is taken for gone, Unhealthy.
-func (m *Monitor) reportNoNVML(ctx context.Context, err error, gone bool) {
+func (m *Monitor) reportNoNVML(err error, gone bool) {
 	m.report(health.Fact{Kind: health.KindBlind, Source: health.SourceProbe, Detail: err.Error()})
 	if gone {
 		m.report(health.Fact{Kind: health.KindDriverGone, Source: health.SourceProbe, Detail: err.Error()})
 	}
-	m.change(ctx, func(n *state.Node) { n.Settled = true })
 }
 
 // runSession runs one worker until it is of no more use. It returns why, and whether NVML worked.
