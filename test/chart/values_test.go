@@ -1,15 +1,19 @@
 package chart
 
 import (
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/spf13/pflag"
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	resourcev1 "k8s.io/api/resource/v1"
+
+	"github.com/gpuward/gpuward/internal/cli"
 )
 
 func TestBadValuesFailWithTheirName(t *testing.T) {
@@ -53,6 +57,37 @@ func TestValuesReachThePluginAsPeopleTypeThem(t *testing.T) {
 		if got := variables(t, renderPod(t, tc.values))[tc.variable]; got != tc.want {
 			t.Errorf("%s: got %s=%q, want %q", tc.values, tc.variable, got, tc.want)
 		}
+	}
+}
+
+func TestPluginReadsEveryVariableThatTheChartSets(t *testing.T) {
+	t.Parallel()
+	env := variables(t, renderPod(t, `
+nvidiaCDIHookPath: /usr/bin/nvidia-cdi-hook
+featureGates: {NVMLDeviceHealthCheck: true}
+health:
+  {additionalXidsToIgnore: [48], additionalXidsToFence: [13], probeInterval: 1s, hangTimeout: 1m, driverGracePeriod: 1m, recoveryDelay: 1m}`))
+	// The first is for the container runtime, and the second is a reference to a field.
+	delete(env, "NVIDIA_VISIBLE_DEVICES")
+	delete(env, "NODE_NAME")
+
+	run, _, err := cli.NewCommand().Find([]string{"run"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	run.PersistentFlags().VisitAll(func(flag *pflag.Flag) {
+		for name, value := range env {
+			if !slices.Contains(flag.Annotations[cli.EnvAnnotation], name) {
+				continue
+			}
+			delete(env, name)
+			if err := flag.Value.Set(value); err != nil {
+				t.Errorf("%s=%s: %v", name, value, err)
+			}
+		}
+	})
+	if len(env) > 0 {
+		t.Errorf("no flag reads %v", env)
 	}
 }
 
