@@ -25,6 +25,8 @@ work=$(mktemp -d -t gpuward-e2e.XXXXXX)
 # finish keeps the logs of a run that failed.
 finish() {
   local status=$? dir
+  # After an interrupt, which background jobs ignore.
+  jobs -pr | xargs --no-run-if-empty kill
   for dir in "${versions[@]/#/$work/}"; do
     [[ ! -f $dir/settings ]] || "$hack/cluster.sh" down "$dir"
   done

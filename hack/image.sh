@@ -17,14 +17,17 @@ cd "$hack/.."
 image=${IMAGE:-localhost/gpuward}
 [[ ${image##*/} == *:* ]] || image+=:$(sed -n 's/^appVersion: //p' deployments/helm/gpuward/Chart.yaml)
 
+options=()
 if docker info &>/dev/null; then
   builder=docker
 elif command -v buildah >/dev/null; then
   builder=buildah
+  # Debian 12's buildah does not define this for a FROM line.
+  options=(--build-arg "BUILDPLATFORM=linux/$(buildah info --format '{{.host.arch}}')")
 else
   die "no Docker engine answers and buildah is not on PATH: start the one or install the other"
 fi
 
-"$builder" build --tag "$image" ${ARCH:+--platform "linux/$ARCH"} --build-arg "VERSION=${VERSION:-}" \
+"$builder" build "${options[@]}" --tag "$image" ${ARCH:+--platform "linux/$ARCH"} --build-arg "VERSION=${VERSION:-}" \
   ${BUILD_IMAGE:+--build-arg "BUILD_IMAGE=$BUILD_IMAGE"} ${BASE_IMAGE:+--build-arg "BASE_IMAGE=$BASE_IMAGE"} .
 say "Built $image. To publish it: $builder push $image"

@@ -69,7 +69,7 @@ submit() {
 placed() {
   within 120 check prints 'gpu-[0-7]' gpu_of "$1" || die "pod $1 was not given one GPU"
   gpu=$(gpu_of "$1")
-  tell "The scheduler gave pod $1 $gpu."
+  tell "The scheduler gave $gpu to pod $1."
 }
 
 confirm_running() {
