@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -70,6 +71,33 @@ func gpuCommands(root *rootDir) (commands []*cobra.Command) {
 		})
 	}
 	return commands
+}
+
+func migCommand(root *rootDir) *cobra.Command {
+	return &cobra.Command{
+		Use:   "mig GPU on|off [PROFILE@START...]",
+		Short: "Switch a GPU's MIG mode, and create instances as an administrator would",
+		Example: `  gpusim --root /tmp/node mig gpu-3 on 3g.40gb@4 1g.10gb@0
+  gpusim --root /tmp/node mig gpu-3 off`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			return arguments("GPU", "on|off")(cmd, args[:min(len(args), 2)])
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			req := request{GPU: args[0], MIG: args[1] == "on"}
+			if !req.MIG && (args[1] != "off" || len(args) > 2) {
+				return fmt.Errorf("the mode is on, with any instances, or off, not %q", strings.Join(args[1:], " "))
+			}
+			for _, arg := range args[2:] {
+				profile, at, _ := strings.Cut(arg, "@")
+				start, err := strconv.Atoi(at)
+				if err != nil {
+					return fmt.Errorf("an instance is a profile and its first memory slice, such as 1g.10gb@0, not %q", arg)
+				}
+				req.Partitions = append(req.Partitions, sim.Partition{Profile: profile, Start: start})
+			}
+			return root.send(cmd, req)
+		},
+	}
 }
 
 func xidCommand(root *rootDir) *cobra.Command {

@@ -21,9 +21,11 @@ import (
 
 // A request carries a command to "gpusim serve".
 type request struct {
-	Command string
-	GPU     string
-	XID     sim.XID
+	Command    string
+	GPU        string
+	XID        sim.XID
+	MIG        bool
+	Partitions []sim.Partition
 }
 
 type response struct{ Output, Error string }
@@ -103,6 +105,15 @@ func (r request) run(m *sim.Machine) (output string, err error) {
 	if r.Command == "xid" {
 		return "", m.Emit(slot, r.XID)
 	}
+	if r.Command == "mig" {
+		err = m.SetMIGMode(slot, r.MIG)
+		for _, partition := range r.Partitions {
+			if err == nil {
+				_, err = m.CreatePartition(slot, partition)
+			}
+		}
+		return "", err
+	}
 	for _, action := range gpuActions() {
 		if action.name == r.Command {
 			return "", action.apply(m, slot)
@@ -128,6 +139,12 @@ func status(m *sim.Machine) (string, error) {
 			state = "needs a reboot"
 		case g.NeedsReset():
 			state = "needs a reset"
+		}
+		if g.TimeSlice != 0 {
+			state += fmt.Sprintf(", time slice %d", g.TimeSlice)
+		}
+		for _, mig := range m.MIGDevices(slot) {
+			state += fmt.Sprintf(", %s@%d", mig.Profile, mig.Start)
 		}
 		rows = fmt.Appendf(rows, "gpu-%d\t%s\t%s\t%s\t%s\n", g.Minor, g.PCI, g.UUID, g.Name, state)
 	}

@@ -31,7 +31,7 @@ func TestBadValuesFailWithTheirName(t *testing.T) {
 		`kubeletPlugin: {updateStrategy: {rollingUpdate: {maxSurge: 1}}}`: "maxSurge",
 		`kubeletPlugin: {networkPolicy: {enabled: true}}`:                 "kubeletPlugin.networkPolicy",
 		`serviceAccount: {create: false}`:                                 "serviceAccount.name",
-		`consumableShares: 4`:                                             "consumableShares",
+		`consumableShares: 0`:                                             "consumableShares",
 		`resources: {gpus: {enabled: false}}`:                             "resources.gpus.enabled",
 		`resources: {limits: {memory: 1Gi}}`:                              "limits",
 	} {
@@ -48,6 +48,7 @@ func TestValuesReachThePluginAsPeopleTypeThem(t *testing.T) {
 		{`health: {additionalXidsToIgnore: "48; 109"}`, "ADDITIONAL_XIDS_TO_IGNORE", "48; 109"},
 		{`health: {additionalXidsToFence: 13}`, "ADDITIONAL_XIDS_TO_FENCE", "13"},
 		{`health: {monitoring: off}`, "HEALTH_MONITORING", "off"},
+		{`consumableShares: 4`, "CONSUMABLE_SHARES", "4"},
 		{`health: {waitForFabric: false}`, "WAIT_FOR_FABRIC", "false"},
 		{`health: {hangTimeout: 1m30s}`, "HANG_TIMEOUT", "1m30s"},
 		{`nvidiaDriverRoot: "/opt/a b: #c"`, "NVIDIA_DRIVER_ROOT", "/opt/a b: #c"},

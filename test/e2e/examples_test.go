@@ -95,8 +95,8 @@ func TestEveryExampleRunsAndSeesItsGPUs(t *testing.T) {
 			}},
 	}
 	files, err := os.ReadDir(examplesDir)
-	if err != nil || len(files) != len(examples) {
-		t.Fatalf("found %d examples (%v), and have tests for %d", len(files), err, len(examples))
+	if err != nil || len(files) != len(examples)+len(sharingExamples()) {
+		t.Fatalf("found %d examples (%v), and have tests for %d", len(files), err, len(examples)+len(sharingExamples()))
 	}
 
 	free := semaphore.NewWeighted(int64(len(allGPUs())))

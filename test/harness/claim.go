@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/uuid"
 
 	"github.com/gpuward/gpuward/pkg/api"
 )
@@ -30,6 +31,7 @@ type ClaimOptions struct {
 	Tolerations []resourceapi.DeviceToleration
 	AdminAccess bool
 	Memory      string // the quantity to ask of a shared device
+	Shared      bool   // gives a claim that no scheduler allocates a share, and not the whole device
 	Config      string // opaque parameters for the driver, as JSON
 }
 
@@ -56,6 +58,11 @@ func (n *Node) ClaimWith(options ClaimOptions, devices ...string) *Claim {
 			Request: RequestName, Driver: api.DriverName, Pool: n.Name, Device: device,
 			AdminAccess: request.AdminAccess, Tolerations: tolerations,
 		})
+	}
+	for i := range allocation.Results {
+		if options.Shared {
+			allocation.Results[i].ShareID = new(uuid.NewUUID())
+		}
 	}
 	for _, config := range claim.Spec.Devices.Config {
 		allocation.Config = append(allocation.Config, resourceapi.DeviceAllocationConfiguration{

@@ -34,6 +34,11 @@ health:
   driverGracePeriod: ""
   recoveryDelay: ""
 
+# On GPUs in MIG mode, create each MIG device when a claim needs it.
+dynamicMIG: false
+# disabled, memory, unlimited or a number of shares.
+consumableShares: disabled
+
 featureGates: {}
 logVerbosity: 0
 
@@ -43,6 +48,8 @@ deviceClasses:
 
 admissionPolicy:
   create: true
+  # Reject a mistaken GpuConfig or MigDeviceConfig at kubectl apply, in the whole cluster.
+  checkClaimConfig: false
 
 resourceQuota:
   # GKE refuses critical pods in a namespace that has no quota for them; auto creates one there.

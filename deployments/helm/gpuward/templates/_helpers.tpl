@@ -83,6 +83,8 @@ The plugin's settings, as a list of variables. They are not arguments so that a 
   "HANG_TIMEOUT" $health.hangTimeout
   "DRIVER_GRACE_PERIOD" $health.driverGracePeriod
   "RECOVERY_DELAY" $health.recoveryDelay
+  "DYNAMIC_MIG" .Values.dynamicMIG
+  "CONSUMABLE_SHARES" .Values.consumableShares
   "FEATURE_GATES" (join "," $gates)
   "LOG_VERBOSITY" .Values.logVerbosity
   "HEALTHCHECK_PORT" $plugin.containers.gpus.healthcheckPort

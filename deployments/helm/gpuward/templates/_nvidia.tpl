@@ -12,9 +12,6 @@ and is listed in the notes otherwise.
 {{- if not (dig "resources" "gpus" "enabled" true $values) -}}
   {{- fail "resources.gpus.enabled=false is for NVIDIA's release: this chart installs nothing but the GPU plugin, so leave the value out" -}}
 {{- end -}}
-{{- if ne (.Values.consumableShares | default "disabled" | toString) "disabled" -}}
-  {{- fail "consumableShares is not supported: claims that rely on it would stay Pending" -}}
-{{- end -}}
 {{- if dig "kubeletPlugin" "networkPolicy" "enabled" false $values -}}
   {{- fail "kubeletPlugin.networkPolicy.enabled is not supported: apply a NetworkPolicy of your own, and leave the value out" -}}
 {{- end -}}
