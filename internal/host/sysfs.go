@@ -67,22 +67,31 @@ func isGPU(dir string) bool {
 }
 
 func busState(dir string) BusState {
+	switch {
+	case passedThrough(dir):
+		return PassedThrough
+	case !isVirtualFunction(dir) && startsWith(filepath.Join(dir, "config"), "\xff\xff"):
+		// A virtual function always reads as all ones.
+		return Dead
+	default:
+		return Present
+	}
+}
+
+// PassedThrough reports whether the GPU is set aside for a virtual machine. It does not touch the device.
+func (s Sysfs) PassedThrough(address gpu.Address) bool {
+	return passedThrough(filepath.Join(string(s), "bus/pci/devices", string(address)))
+}
+
+func passedThrough(dir string) bool {
 	driver, _ := os.Readlink(filepath.Join(dir, "driver")) // A GPU that has no driver has no link.
 	driver = filepath.Base(driver)
-	if strings.Contains(driver, "vfio") || driver == "pci-stub" {
-		return PassedThrough
-	}
-	if _, err := os.Lstat(filepath.Join(dir, "physfn")); err == nil {
-		// A virtual function always reads as all ones, and belongs to a guest unless the driver has it.
-		if driver == "nvidia" {
-			return Present
-		}
-		return PassedThrough
-	}
-	if startsWith(filepath.Join(dir, "config"), "\xff\xff") {
-		return Dead
-	}
-	return Present
+	return strings.Contains(driver, "vfio") || driver == "pci-stub" || driver != "nvidia" && isVirtualFunction(dir)
+}
+
+func isVirtualFunction(dir string) bool {
+	_, err := os.Lstat(filepath.Join(dir, "physfn"))
+	return err == nil
 }
 
 // startsWith reads no more than it compares: each byte of a config file is read from the device.

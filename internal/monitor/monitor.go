@@ -191,6 +191,9 @@ func (m *Monitor) judge(ctx context.Context, batch *health.Batch) {
 		if m.state.Mode() == state.Off && (o.Kind != health.KindBlind || o.Address != "") {
 			continue
 		}
+		if (o.Kind == health.KindLost || o.Kind == health.KindMissing) && m.config.Sysfs.PassedThrough(o.Address) {
+			continue // NVML has noticed before the next scan of the bus.
+		}
 		// An NVSwitch serves every GPU, so only its fatal errors are held against them.
 		if o.Kind != health.KindSXid || o.Fatal {
 			m.node.Judge(m.policy, o)

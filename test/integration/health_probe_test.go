@@ -173,18 +173,30 @@ func TestGPUThatIsDeadAtBootIsReportedMissing(t *testing.T) {
 
 // Scenario silent-disappearance.
 func TestGPUHandedToVFIOIsWithdrawnWithoutAnAlarm(t *testing.T) {
-	r := startHealthRig(t, sim.Config{})
-	r.ok(r.Machine.BindVFIO(0))
-	r.eventually("gpu-0 is not published", func() bool { return r.Pool().Health("gpu-0") == "" })
-	r.waitProbes()
-	r.waitMetric(0, "gpuward_gpu_fenced")
-	if n := r.plugin.CountLog("GPU fenced"); n != 0 {
-		t.Errorf("%d alarms were raised", n)
-	}
+	t.Parallel()
+	for name, bind := range map[string]func(*healthRig){
+		"while NVML is open": func(r *healthRig) { r.ok(r.Machine.BindVFIO(0)) },
+		"in maintenance": func(r *healthRig) {
+			r.MustRun("maintenance", "start")
+			r.ok(r.Machine.BindVFIO(0))
+			r.MustRun("maintenance", "end")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := startHealthRig(t, sim.Config{})
+			bind(r)
+			r.eventually("gpu-0 is not published", func() bool { return r.Pool().Health("gpu-0") == "" })
+			r.waitProbes()
+			r.waitMetric(0, "gpuward_gpu_fenced")
+			if n := r.plugin.CountLog("GPU fenced"); n != 0 {
+				t.Errorf("%d alarms were raised", n)
+			}
 
-	r.ok(r.Machine.Restore(0))
-	r.wantUsable("gpu-0")
-	r.wantUntouched("gpu-1")
+			r.ok(r.Machine.Restore(0))
+			r.wantUsable("gpu-0")
+			r.wantUntouched("gpu-1")
+		})
+	}
 }
 
 func TestLostGPUIsFencedWithinTenSecondsByDefault(t *testing.T) {
