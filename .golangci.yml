@@ -64,7 +64,8 @@ linters:
 
     # Imports point down only:
     #
-    #   cli → plugin → {monitor, prepare, publish, report, control} → {state, checkpoint, worker, hardware, cdi, kmsg} → health → gpu
+    #   cli → plugin → {monitor, prepare, publish, report, inventory, rescue, control}
+    #     → {state, checkpoint, worker, hardware, cdi, kmsg} → health → gpu
     #
     # Anyone may import the leaves, internal/atomicfile, internal/version and pkg/api, and internal/host, which sits on gpu.
     # Tests may reach across layers, to set a scene.
@@ -106,6 +107,8 @@ linters:
             - {pkg: github.com/gpuward/gpuward/internal/prepare, desc: imports point down only}
             - {pkg: github.com/gpuward/gpuward/internal/publish, desc: imports point down only}
             - {pkg: github.com/gpuward/gpuward/internal/report, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/inventory, desc: imports point down only}
+            - {pkg: github.com/gpuward/gpuward/internal/rescue, desc: imports point down only}
         services:
           list-mode: lax
           files:
@@ -113,6 +116,8 @@ linters:
             - "**/internal/prepare/**"
             - "**/internal/publish/**"
             - "**/internal/report/**"
+            - "**/internal/inventory/**"
+            - "**/internal/rescue/**"
             - "**/internal/control/**"
             - "!$test"
           deny:

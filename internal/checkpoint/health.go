@@ -22,15 +22,43 @@ type GPU struct {
 	Name              string    `json:"name,omitempty"`
 	UUID              string    `json:"uuid,omitempty"`
 	Product           string    `json:"product,omitempty"`
+	Serial            string    `json:"serial,omitempty"`
 	Identified        bool      `json:"identified,omitempty"`
 	HasRecoveryAction bool      `json:"hasRecoveryAction,omitempty"`
 	Returns           int       `json:"returns,omitempty"`
 	LastReturn        time.Time `json:"lastReturn,omitzero"`
 	MaintenanceSince  time.Time `json:"maintenanceSince,omitzero"`
 	Faults            []Fault   `json:"faults,omitempty"`
+	PastFaults        []Fault   `json:"pastFaults,omitempty"`
+
+	// These are the spec of the GPU's object, and how far it has been carried out.
+	Holds       []Hold   `json:"holds,omitempty"`
+	ClearFaults []string `json:"clearFaults,omitempty"`
+	Window      Window   `json:"window,omitzero"`
 }
 
-// Fault is a standing fault.
+// Hold is a fence that an operator has put up.
+type Hold struct {
+	Name    string    `json:"name"`
+	ID      string    `json:"id,omitempty"`
+	Kind    string    `json:"kind"`
+	Reason  string    `json:"reason"`
+	By      string    `json:"by,omitempty"`
+	Seconds int       `json:"seconds,omitempty"`
+	Since   time.Time `json:"since"`
+	Expired bool      `json:"expired,omitempty"`
+}
+
+// Window is a request for maintenance.
+type Window struct {
+	ID      string    `json:"id"`
+	Seconds int       `json:"seconds"`
+	Done    bool      `json:"done,omitempty"`
+	Ended   time.Time `json:"ended,omitzero"`
+	Expired bool      `json:"expired,omitempty"`
+}
+
+// Fault is a standing fault or, if it has ended, a past one.
 type Fault struct {
 	Kind            string    `json:"kind"`
 	Code            int       `json:"code,omitempty"`
@@ -48,6 +76,9 @@ type Fault struct {
 	Vanished        bool      `json:"vanished,omitempty"`
 	Repaired        bool      `json:"repaired,omitempty"`
 	PassingSince    time.Time `json:"passingSince,omitzero"`
+	Detail          string    `json:"detail,omitempty"`
+	Renewed         time.Time `json:"renewed,omitzero"`
+	Ended           time.Time `json:"ended,omitzero"`
 }
 
 // LoadHealth reads the health file.

@@ -17,6 +17,7 @@ var catalogTSV string
 // XIDs that the policy singles out.
 const (
 	XIDFallenOffBus   = 79
+	XIDUncontained    = 95
 	XIDRecoveryAction = 154
 
 	xidContextSwitchTimeout = 109

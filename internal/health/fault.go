@@ -1,6 +1,8 @@
 package health
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"time"
 
@@ -21,6 +23,8 @@ type Fault struct {
 
 	Since, LastSeen time.Time
 	Count           int
+	// Renewed is when a repeat last made the fault a new one to an operator, or zero.
+	Renewed time.Time
 
 	// An XID leaves nothing that a probe could read, so a passing probe alone does not lift it.
 	// One of these three must be set first.
@@ -34,6 +38,18 @@ type Fault struct {
 
 	// PassingSince is when the evidence of repair began, while a repeat offender waits.
 	PassingSince time.Time
+}
+
+// Is reports whether other is a sighting of the same fault.
+func (f Fault) Is(other Fault) bool {
+	return f.Kind == other.Kind && f.Code == other.Code && f.Scope == other.Scope
+}
+
+// ID names the fault as it is now, so that an operator who clears it clears nothing later or worse.
+func (f Fault) ID() string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%s %d %d %d %d %t %d",
+		f.Kind, f.Code, f.Scope.Level, f.Scope.GI, f.Scope.CI, f.Fences, latest(f.Since, f.Renewed).UnixNano()))
+	return hex.EncodeToString(sum[:6])
 }
 
 // Explanation tells an operator about a fault. It holds no counts or times, so that it changes
@@ -54,6 +70,8 @@ const (
 	clearedByReset   = "the recovery action going back to none, the end of this GPU's maintenance, or a reboot"
 	clearedByReboot  = "the recovery action going back to none, or a reboot"
 	clearedByNewCard = "a new card in the slot, or a probe that no longer shows it"
+
+	clearedByOperator = "the removal of the hold"
 )
 
 // Explain returns the fault's cause, its remedy and the evidence that lifts it.
@@ -92,6 +110,12 @@ func (f Fault) explainKind() Explanation {
 		return Explanation{"the GPU failed to join the NVLink fabric", "check Fabric Manager's log", clearedByProbe}
 	case KindMaintenance:
 		return Explanation{"the GPU is in maintenance", "run gpuward maintenance end", "the end of the maintenance"}
+	case KindCordon:
+		return Explanation{"cordoned: " + f.Detail, "run kubectl gpuward uncordon", clearedByOperator}
+	case KindVerdict:
+		return Explanation{"outside verdict: " + f.Detail, "repair the GPU, and have that monitor remove its hold", clearedByOperator}
+	case KindDrill:
+		return Explanation{"drill: " + f.Detail, remedyNone + ", since the drill ends by itself", "the end of the drill"}
 	case KindDriverGone:
 		return Explanation{"the NVIDIA driver is unavailable: " + f.Detail, "repair the driver", "the driver answering again"}
 	case KindRemapPending:

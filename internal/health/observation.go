@@ -26,9 +26,16 @@ const (
 	KindSRAMThreshold  Kind = "sram-threshold"
 	KindFabricPending  Kind = "fabric-pending"
 	KindFabricFailed   Kind = "fabric-failed"
-	KindMaintenance    Kind = "maintenance"
 	// KindDriverGone is the all-unhealthy event.
 	KindDriverGone Kind = "driver-gone"
+)
+
+// Kinds that stand for an operator's fence. No [Record] keeps them.
+const (
+	KindMaintenance Kind = "maintenance"
+	KindCordon      Kind = "cordon"
+	KindVerdict     Kind = "verdict"
+	KindDrill       Kind = "drill"
 )
 
 // Kinds that leave a GPU in service, as Degraded.

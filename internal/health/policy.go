@@ -12,6 +12,8 @@ const (
 	disputeWindow = time.Minute
 	// quietPeriod is how long a one-off error keeps a GPU Degraded.
 	quietPeriod = 15 * time.Minute
+	// renewAfter is how long repeats of an XID count as one fault. Each renewal costs an API write.
+	renewAfter = time.Minute
 	// maxRecoveryDelay caps a repeat offender's wait.
 	maxRecoveryDelay = time.Hour
 	// forgiveAfter is the time in service that ends a GPU's history of returns.
@@ -279,6 +281,9 @@ func (r *Record) raise(o Observation, kind Kind, code int, fences bool) *Fault {
 		r.Faults = append(r.Faults, Fault{Kind: kind, Code: code, Scope: o.Scope, Source: o.Source, Since: o.At})
 	}
 	f := &r.Faults[i]
+	if f.Repaired || kind == KindXID && f.Fences && o.At.Sub(latest(f.Since, f.Renewed)) > renewAfter {
+		f.Renewed = o.At
+	}
 	f.Fences = f.Fences || fences
 	f.LastSeen = latest(f.LastSeen, o.At)
 	f.Count += max(o.Count, 1)

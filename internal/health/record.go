@@ -37,6 +37,23 @@ func (r Record) Reset() Record {
 	return r.repaired(func(f Fault) bool { return !f.needsReboot() })
 }
 
+// ResetBefore is like [Record.Reset] for a reset that was over by t. It does not cover the faults
+// that have been seen since.
+func (r Record) ResetBefore(t time.Time) Record {
+	return r.repaired(func(f Fault) bool { return !f.needsReboot() && f.LastSeen.Before(t) })
+}
+
+// Cleared returns the record after an operator has said that the faults with the given IDs are
+// over, and whether it has any of them. They stand until a probe passes, but no longer.
+func (r Record) Cleared(ids []string) (_ Record, found bool) {
+	named := func(f Fault) bool { return slices.Contains(ids, f.ID()) }
+	if len(ids) == 0 || !slices.ContainsFunc(r.Faults, named) {
+		return r, false
+	}
+	r.Returns = 0
+	return r.repaired(named), true
+}
+
 func (r Record) repaired(cures func(Fault) bool) Record {
 	r.Faults = slices.Clone(r.Faults)
 	for i, f := range r.Faults {
@@ -108,7 +125,7 @@ func (f Fault) rank() int {
 	switch {
 	case !f.Fences:
 		return 5
-	case !f.PassingSince.IsZero():
+	case !f.PassingSince.IsZero(), f.Kind == KindDrill:
 		return 4
 	case f.lasting():
 		return 0

@@ -4,12 +4,14 @@ import (
 	"context"
 	"slices"
 	"strconv"
+	"time"
 
 	"k8s.io/klog/v2"
 
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api"
 )
 
 // journal writes the log from which an incident can be explained later: one line for each change,
@@ -26,10 +28,11 @@ type errorKey struct {
 	code    int
 }
 
-func (j *journal) record(logger klog.Logger, now *state.Snapshot, mode state.Mode) {
+func (j *journal) record(logger klog.Logger, now *state.Snapshot, mode state.Mode, counters Counters) {
 	before := j.last
 	j.last = now
-	if before == nil {
+	starting := before == nil
+	if starting {
 		before = &state.Snapshot{}
 	}
 	if now.Changed == before.Changed {
@@ -42,6 +45,7 @@ func (j *journal) record(logger klog.Logger, now *state.Snapshot, mode state.Mod
 	default:
 		logger.Info("Cannot read the kernel log, so only NVML reports XIDs", "reason", now.NoKernelLog)
 	}
+	logMaintenance(logger, before.Maintenance, now)
 	for _, g := range now.GPUs {
 		was, _ := before.GPU(g.Address)
 		logger := logger.WithValues("device", g.Label(), "uuid", g.UUID)
@@ -52,19 +56,58 @@ func (j *journal) record(logger klog.Logger, now *state.Snapshot, mode state.Mod
 		default:
 			logger.Info("GPU events cannot be watched, so probes and the kernel log stand in", "reason", g.Unwatched)
 		}
+		logHolds(logger, was.Orders.Holds, g.Orders.Holds)
+		if len(g.Orders.Clear) > 0 && !slices.Equal(g.Orders.Clear, was.Orders.Clear) && !starting {
+			logger.Info("An operator says that faults are over", "ids", g.Orders.Clear)
+		}
 		if mode != state.Off {
-			logVerdict(logger, was, g, mode)
+			logVerdict(logger, was, g)
+		}
+		if g.Fenced() && !was.Fenced() && !starting {
+			counters.CountFence(g.Label(), g.Fences[0].Fault.Kind)
 		}
 	}
 }
 
-func logVerdict(logger klog.Logger, was, g state.GPU, mode state.Mode) {
+func logMaintenance(logger klog.Logger, was state.Maintenance, now *state.Snapshot) {
+	switch is := now.Maintenance; {
+	case is.Active() && (!is.Until.Equal(was.Until) || len(is.GPUs) > len(was.GPUs)):
+		var names []string
+		for _, g := range now.GPUs {
+			if _, named := is.GPUs[g.Address]; named {
+				names = append(names, g.Label())
+			}
+		}
+		logger.Info("Maintenance started", "gpus", names, "until", is.Until.Round(time.Second))
+	case is.Active() || !was.Active():
+	case time.Now().Before(was.Until):
+		logger.Info("Maintenance is over")
+	default:
+		logger.Info("Maintenance expired")
+	}
+}
+
+func logHolds(logger klog.Logger, was, is []state.Hold) {
+	for _, hold := range is {
+		if !hold.Expired && !slices.ContainsFunc(was, hold.Is) {
+			logger.Info("GPU held", "hold", hold.Name, "kind", hold.Kind,
+				"reason", api.PlainText(hold.Reason, state.MaxReason), "by", api.PlainText(hold.By, state.MaxAuthor))
+		}
+	}
+	for _, hold := range was {
+		if i := slices.IndexFunc(is, hold.Is); !hold.Expired && (i < 0 || is[i].Expired) {
+			logger.Info("GPU hold lifted", "hold", hold.Name, "kind", hold.Kind, "expired", i >= 0)
+		}
+	}
+}
+
+func logVerdict(logger klog.Logger, was, g state.GPU) {
 	why := g.Status.Explain()
 	discovering := was.Card == nil && was.Status.Verdict != health.Unhealthy
 	switch verdict := g.Status.Verdict; {
 	case verdict == was.Status.Verdict:
 		logFurtherFaults(logger, was, g)
-	case verdict == health.Unhealthy && mode == state.Observe:
+	case verdict == health.Unhealthy && !g.Fenced():
 		logger.Info("GPU unhealthy, and left in service because health is only observed", faultValues(g.Status.Faults[0])...)
 	case verdict == health.Unhealthy:
 		logger.Info("GPU fenced", faultValues(g.Status.Faults[0])...)
@@ -85,7 +128,7 @@ func logVerdict(logger klog.Logger, was, g state.GPU, mode state.Mode) {
 func logFurtherFaults(logger klog.Logger, was, g state.GPU) {
 	for _, f := range g.Status.Faults {
 		i := slices.IndexFunc(was.Status.Faults, func(old health.Fault) bool {
-			return old.Kind == f.Kind && old.Code == f.Code && old.Scope == f.Scope && old.Fences == f.Fences
+			return old.Is(f) && old.Fences == f.Fences
 		})
 		if i < 0 {
 			logger.Info("GPU has a further fault", faultValues(f)...)

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/gpuward/gpuward/internal/gpu"
@@ -29,18 +28,12 @@ func (m *Monitor) StartMaintenance(ctx context.Context, names []string, duration
 	}
 	err := m.changeGPUs(ctx, names, func(n *state.Node, named []gpu.Address) {
 		now := time.Now()
-		next := state.Maintenance{Until: now.Add(duration), GPUs: map[gpu.Address]time.Time{}}
-		for _, address := range named {
-			next.GPUs[address] = now
-		}
-		maps.Copy(next.GPUs, n.Maintenance.GPUs)
-		n.Maintenance, n.Health.Blind = next, errMaintenance.Error()
-		klog.FromContext(ctx).Info("Maintenance started", "gpus", names, "until", next.Until.Round(time.Second))
+		n.StartMaintenance(named, now, now.Add(duration))
 	})
 	if err != nil {
 		return err
 	}
-	if !poll(ctx, func() bool { return !m.usingNVML.Load() && m.launcher.Idle() }) {
+	if !m.await(ctx, func(s *state.Snapshot) bool { return s.Maintenance.Closed || !s.Maintenance.Active() }) {
 		return errors.New("maintenance has started, but an NVML worker is stuck in the driver and still holds GPUs open: reboot the node")
 	}
 	return nil
@@ -50,35 +43,38 @@ func (m *Monitor) StartMaintenance(ctx context.Context, names []string, duration
 // NVML if no other is left. It takes the operator's word that those GPUs were reset, so passing
 // probes lift their faults that need a reset. It waits a little for those probes.
 func (m *Monitor) EndMaintenance(ctx context.Context, names []string) error {
-	var ended time.Time
-	var wasReset []gpu.Address
 	err := m.changeGPUs(ctx, names, func(n *state.Node, named []gpu.Address) {
-		ended, wasReset = time.Now(), named
 		if len(named) == 0 {
-			wasReset = slices.Collect(maps.Keys(n.Maintenance.GPUs))
-		}
-		n.Maintenance.GPUs = maps.Clone(n.Maintenance.GPUs)
-		for _, address := range wasReset {
-			slot := n.Slot(address)
-			slot.Health = slot.Health.Reset()
-			delete(n.Maintenance.GPUs, address)
-		}
-		if len(n.Maintenance.GPUs) == 0 {
+			named = slices.Collect(maps.Keys(n.Maintenance.GPUs))
 			n.Maintenance = state.Maintenance{}
 		}
-		klog.FromContext(ctx).Info("Maintenance ended", "gpus", wasReset, "stillInMaintenance", len(n.Maintenance.GPUs))
+		for _, address := range named {
+			n.EndMaintenance(address, time.Now())
+		}
+		klog.FromContext(ctx).Info("Maintenance ended", "gpus", named, "stillInMaintenance", len(n.Maintenance.GPUs))
 	})
 	if err != nil || m.state.Mode() == state.Off {
 		return err
 	}
 	m.prompt("")
-	poll(ctx, func() bool {
-		s := m.state.Snapshot()
-		return s.Maintenance.Active() || s.NoNVML != errMaintenance.Error() && !slices.ContainsFunc(s.GPUs, func(g state.GPU) bool {
-			return slices.Contains(wasReset, g.Address) && g.Health.ProbedAt.Before(ended)
-		})
+	m.await(ctx, func(s *state.Snapshot) bool {
+		return s.Maintenance.Active() || s.NoNVML != state.ClosedForMaintenance &&
+			!slices.ContainsFunc(s.GPUs, func(g state.GPU) bool { return !g.Orders.ProbeAfter.IsZero() })
 	})
 	return nil
+}
+
+// Obey carries out an operator's orders for the GPU at address. It returns when they are saved and
+// in the state, and does not wait for NVML to close or for a probe.
+func (m *Monitor) Obey(ctx context.Context, address gpu.Address, orders state.Orders) {
+	probe := false
+	m.change(ctx, func(n *state.Node) {
+		n.Obey(address, orders, time.Now())
+		probe = !n.Slot(address).Orders.ProbeAfter.IsZero()
+	})
+	if probe {
+		m.prompt(address)
+	}
 }
 
 // changeGPUs runs f with the GPUs that names mean, unless one of them means none.
@@ -105,27 +101,31 @@ func (m *Monitor) awaitMaintenanceEnd(ctx context.Context) (waited bool) {
 		if !s.Maintenance.Active() {
 			break
 		}
-		if !waited {
-			m.change(ctx, func(n *state.Node) { n.Settled, n.Health.Blind = true, errMaintenance.Error() })
+		// No worker can start before this function returns, so once none is left, NVML stays closed.
+		idle := m.launcher.Idle()
+		if !waited || idle && !s.Maintenance.Closed {
+			m.change(ctx, func(n *state.Node) {
+				n.Settled, n.Health.Blind, n.Maintenance.Closed = true, state.ClosedForMaintenance, idle && n.Maintenance.Active()
+			})
 		}
 		waited = true
+		var again <-chan time.Time
+		if !idle {
+			again = time.After(20 * time.Millisecond)
+		}
 		select {
 		case <-ctx.Done():
 		case <-s.Changed:
-		case <-time.After(time.Until(s.Maintenance.Until)):
-			m.change(ctx, func(n *state.Node) {
-				// Nobody has said that a GPU was reset, so no fault is lifted.
-				if n.Maintenance.Active() && !n.Maintenance.Until.After(time.Now()) {
-					n.Maintenance = state.Maintenance{}
-					klog.FromContext(ctx).Info("Maintenance expired")
-				}
-			})
+		case <-again:
 		}
 	}
 	return waited
 }
 
-func poll(ctx context.Context, done func() bool) bool {
-	return wait.PollUntilContextTimeout(ctx, 10*time.Millisecond, maintenanceWait, true,
-		func(context.Context) (bool, error) { return done(), nil }) == nil
+// await reports whether done became true within maintenanceWait.
+func (m *Monitor) await(ctx context.Context, done func(*state.Snapshot) bool) bool {
+	ctx, cancel := context.WithTimeout(ctx, maintenanceWait)
+	defer cancel()
+	_, err := m.state.Await(ctx, done)
+	return err == nil
 }

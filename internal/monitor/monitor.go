@@ -37,6 +37,8 @@ type Config struct {
 	// DriverGrace is how long NVML may be unusable before that fences every GPU.
 	DriverGrace   time.Duration
 	RecoveryDelay time.Duration
+	// Evict has a fatal fault evict the pods that use the GPU.
+	Evict bool
 
 	Dir checkpoint.Dir
 	// ReadOnly starts from the saved state and never changes it.
@@ -49,6 +51,7 @@ func (c Config) lateAfter() time.Duration { return c.HangTimeout / 6 }
 // Counters counts what leaves no trace in the state.
 type Counters interface {
 	CountXID(device string, xid int, source health.Source, count int)
+	CountFence(device string, kind health.Kind)
 	CountWorkerRestart()
 	CountDamagedFile()
 }
@@ -64,9 +67,7 @@ type Monitor struct {
 	changes chan func()
 
 	launcher worker.Launcher
-	// usingNVML is set while a worker may be started.
-	usingNVML atomic.Bool
-	session   atomic.Pointer[session]
+	session  atomic.Pointer[session]
 
 	// strikes belongs to superviseNVML, which hands it from one session to the next.
 	strikes map[int]int
@@ -75,6 +76,8 @@ type Monitor struct {
 	node    state.Node
 	store   store
 	journal journal
+	// tendAt is when a drill, a wait or the maintenance next runs out, or zero.
+	tendAt time.Time
 }
 
 // New returns a Monitor that has started nothing.
@@ -103,7 +106,7 @@ func (m *Monitor) Load(ctx context.Context) error {
 		return err
 	}
 	m.node = m.store.load(ctx, bootID, m.counters)
-	m.node.DynamicMIG = m.config.DynamicMIG
+	m.node.DynamicMIG, m.node.Evict = m.config.DynamicMIG, m.config.Evict
 	for i := range m.node.Slots {
 		m.node.Slots[i].Health = m.policy.Review(m.node.Slots[i].Health)
 	}
@@ -139,7 +142,13 @@ func (m *Monitor) loop(ctx context.Context) {
 	flush := time.NewTicker(time.Minute)
 	defer flush.Stop()
 	for {
+		var tend <-chan time.Time
+		if !m.tendAt.IsZero() {
+			tend = time.After(time.Until(m.tendAt))
+		}
 		select {
+		case <-tend:
+			m.commit(ctx)
 		case batch := <-m.channel.Batches():
 			m.judge(ctx, batch)
 			m.commit(ctx)
@@ -219,9 +228,10 @@ func (m *Monitor) noticeReboot(ctx context.Context) {
 
 // commit saves before it publishes, so that no verdict that anyone has seen is lost in a kill.
 func (m *Monitor) commit(ctx context.Context) {
+	m.tendAt = m.node.Tend(time.Now(), m.state.Mode())
 	m.store.save(ctx, &m.node, essentials)
 	m.state.Update(&m.node)
-	m.journal.record(klog.FromContext(ctx), m.state.Snapshot(), m.state.Mode())
+	m.journal.record(klog.FromContext(ctx), m.state.Snapshot(), m.state.Mode(), m.counters)
 }
 
 // report sends a fact that was seen just now.

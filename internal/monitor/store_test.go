@@ -29,11 +29,18 @@ func savedNode() state.Node {
 		BootID:      "boot-1",
 		Maintenance: state.Maintenance{Until: at(1), GPUs: map[gpu.Address]time.Time{"0000:4d:00.0": at(2)}},
 		Slots: []state.Slot{{
-			Address: "0000:4d:00.0", Name: "gpu-3", UUID: "GPU-a", Product: "NVIDIA H100", Identified: true,
+			Address: "0000:4d:00.0", Name: "gpu-3", UUID: "GPU-a", Product: "NVIDIA H100", Identified: true, Serial: "1650",
+			Past: []state.PastFault{{Fault: health.Fault{Kind: health.KindDriverGone, Detail: "not loaded", Since: at(8)}, Ended: at(9)}},
+			Orders: state.Orders{
+				Holds:  []state.Hold{{Name: "drill", ID: "a", Kind: health.KindDrill, Reason: "why", By: "who", Duration: time.Minute, Since: at(10), Expired: true}},
+				Clear:  []string{"b"},
+				Window: state.Window{ID: "c", Duration: time.Hour, Done: true, Ended: at(11), Expired: true},
+			},
 			Health: health.Record{HasAction: true, Returns: 2, LastReturn: at(3), Faults: []health.Fault{
 				{
 					Kind: health.KindXID, Code: 95, Scope: gpu.Scope{Level: gpu.ComputeInstance, GI: 7, CI: 1}, Source: health.SourceKernelLog,
 					Fences: true, Fatal: true, Since: at(4), LastSeen: at(5), Count: 9, Raised: true, Vanished: true, Repaired: true, PassingSince: at(6),
+					Renewed: at(7),
 				},
 				{Kind: health.KindXID, Scope: gpu.Scope{Level: gpu.GPUInstance}, Raised: true},
 				{Kind: health.KindXID, Scope: gpu.Scope{Level: gpu.ComputeInstance}, Vanished: true},

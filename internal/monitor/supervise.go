@@ -21,7 +21,7 @@ const triesToSettle = 3
 var (
 	// errRescan ends a session that works, since only a new process sees what has changed.
 	errRescan      = errors.New("the GPUs or the driver have changed")
-	errMaintenance = errors.New("NVML is closed for maintenance")
+	errMaintenance = errors.New(state.ClosedForMaintenance)
 	errInitHung    = errors.New("NVML does not answer while it starts")
 )
 
@@ -74,9 +74,6 @@ func (m *Monitor) reportNoNVML(err error, gone bool) {
 
 // runSession runs one worker until it is of no more use. It returns why, and whether NVML worked.
 func (m *Monitor) runSession(ctx context.Context) (worked bool, err error) {
-	// Set before the check below, so that StartMaintenance cannot miss a worker about to start.
-	m.usingNVML.Store(true)
-	defer m.usingNVML.Store(false)
 	if m.state.Snapshot().Maintenance.Active() {
 		return false, errMaintenance
 	}

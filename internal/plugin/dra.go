@@ -31,6 +31,7 @@ func (d draPlugin) PrepareResourceClaims(ctx context.Context, claims []*resource
 		end := d.metrics.Begin(report.Prepare)
 		devices, err := d.claims.Prepare(ctx, claim)
 		end(err)
+		d.operator.answered(claim, err)
 		if err != nil {
 			// The kubelet shows the error only in the pod's Events, which expire.
 			klog.FromContext(ctx).Info("Claim refused", "claim", klog.KObj(claim), "uid", claim.UID, "reason", err)

@@ -43,6 +43,7 @@ type Config struct {
 	Shares         publish.Shares
 	ResyncInterval time.Duration
 	SweepDelay     time.Duration
+	Operator       OperatorConfig
 
 	// Endpoints are the addresses on which probes and metrics are served.
 	Endpoints   []string
@@ -63,6 +64,7 @@ type plugin struct {
 	monitor   *monitor.Monitor
 	claims    *prepare.Service
 	publisher *publish.Publisher
+	operator  *operator
 	sockets   socketStatus
 	// inherited is closed once there has been a try at reading what an earlier plugin published.
 	inherited chan struct{}
@@ -93,6 +95,9 @@ func Run(ctx context.Context, config Config, kube *rest.Config) (err error) {
 	if err := p.claims.Load(ctx, p.state.Snapshot().BootID); err != nil {
 		return err
 	}
+	if p.operator, err = p.newOperator(kube); err != nil {
+		return fmt.Errorf("create the API clients for GPU objects and Events: %w", err)
+	}
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, address := range config.Endpoints {
@@ -103,6 +108,7 @@ func Run(ctx context.Context, config Config, kube *rest.Config) (err error) {
 	defer services.Wait()
 	services.Go(func() { p.monitor.Run(ctx) })
 	services.Go(func() { p.claims.Run(ctx) })
+	services.Go(func() { p.operator.run(ctx) })
 	services.Go(func() {
 		p.inherit(ctx)
 		p.publisher.Run(ctx)

@@ -127,6 +127,9 @@ func tolerates(claim *resourceapi.ResourceClaim, r result) func(state.Fence) boo
 	}
 	return func(f state.Fence) bool {
 		taint := resourceapi.DeviceTaint{Key: f.Key, Value: f.Value, Effect: resourceapi.DeviceTaintEffectNoSchedule}
+		if f.Evicts {
+			taint.Effect = resourceapi.DeviceTaintEffectNoExecute
+		}
 		return slices.ContainsFunc(tolerations, func(t resourceapi.DeviceToleration) bool { return resourceclaim.ToleratesTaint(t, taint) })
 	}
 }

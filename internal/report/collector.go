@@ -9,8 +9,8 @@ import (
 
 // healthCollector computes the health metrics from one snapshot at each scrape.
 type healthCollector struct {
-	state                                *state.DeviceState
-	health, fenced, sources, unmonitored *prometheus.Desc
+	state                                      *state.DeviceState
+	health, fenced, held, sources, unmonitored *prometheus.Desc
 }
 
 func newHealthCollector(devices *state.DeviceState) *healthCollector {
@@ -18,13 +18,14 @@ func newHealthCollector(devices *state.DeviceState) *healthCollector {
 		state:       devices,
 		health:      prometheus.NewDesc("gpuward_gpu_health", "1 for the GPU's verdict, and 0 for the others.", []string{"device", "health"}, nil),
 		fenced:      prometheus.NewDesc("gpuward_gpu_fenced", "1 if the GPU, or a part of it, gets no new work.", []string{"device"}, nil),
+		held:        prometheus.NewDesc("gpuward_gpu_held", "1 if an operator's cordon, verdict, drill or maintenance fences the GPU.", []string{"device", "kind"}, nil),
 		sources:     prometheus.NewDesc("gpuward_gpu_source_up", "1 if the health source works for the GPU.", []string{"device", "source"}, nil),
 		unmonitored: prometheus.NewDesc("gpuward_gpus_unmonitored", "GPUs whose health cannot be seen.", nil, nil),
 	}
 }
 
 func (c *healthCollector) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{c.health, c.fenced, c.sources, c.unmonitored} {
+	for _, desc := range []*prometheus.Desc{c.health, c.fenced, c.held, c.sources, c.unmonitored} {
 		descs <- desc
 	}
 }
@@ -44,6 +45,9 @@ func (c *healthCollector) Collect(metrics chan<- prometheus.Metric) {
 			flag(c.health, g.Status.Verdict == verdict, g.Label(), string(verdict))
 		}
 		flag(c.fenced, g.Fenced(), g.Label())
+		for _, kind := range []health.Kind{health.KindCordon, health.KindVerdict, health.KindDrill, health.KindMaintenance} {
+			flag(c.held, g.FencedFor(kind), g.Label(), string(kind))
+		}
 		seen := g.Status.Blind == ""
 		flag(c.sources, seen, g.Label(), string(health.SourceProbe))
 		flag(c.sources, seen && g.Unwatched == "", g.Label(), string(health.SourceEvent))

@@ -30,11 +30,11 @@ const (
 type Metrics struct {
 	registry *prometheus.Registry
 
-	xids, refusals, requests     *prometheus.CounterVec
-	errors                       map[Operation]prometheus.Counter
-	workerRestarts, damagedFiles prometheus.Counter
-	inFlight                     *prometheus.GaugeVec
-	durations                    *prometheus.HistogramVec
+	xids, fences, refusals, requests *prometheus.CounterVec
+	errors                           map[Operation]prometheus.Counter
+	workerRestarts, damagedFiles     prometheus.Counter
+	inFlight                         *prometheus.GaugeVec
+	durations, prepareDurations      *prometheus.HistogramVec
 }
 
 // NewMetrics returns the metrics of a plugin with the given state.
@@ -48,6 +48,9 @@ func NewMetrics(devices *state.DeviceState) *Metrics {
 		xids: own.NewCounterVec(prometheus.CounterOpts{
 			Name: "gpuward_xids_total", Help: "XIDs seen, by source. Codes outside the catalog count as other.",
 		}, []string{"device", "xid", "source"}),
+		fences: own.NewCounterVec(prometheus.CounterOpts{
+			Name: "gpuward_fences_total", Help: "Times that a GPU in service was fenced, by the kind of fault or hold.",
+		}, []string{"device", "kind"}),
 		refusals: own.NewCounterVec(prometheus.CounterOpts{
 			Name: "gpuward_prepare_refusals_total", Help: "Claims refused because a device is fenced or held.",
 		}, []string{"reason"}),
@@ -67,6 +70,10 @@ func NewMetrics(devices *state.DeviceState) *Metrics {
 			Name: "nvidia_dra_request_duration_seconds", Help: "Time taken to prepare or unprepare a claim.",
 			Buckets: append([]float64{0.001, 0.005, 0.025}, prometheus.ExponentialBuckets(0.05, 2, 9)...),
 		}, []string{"operation"}),
+		prepareDurations: own.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "gpuward_prepare_duration_seconds", Help: "Time taken to answer for a claim, whatever the answer.",
+			Buckets: prometheus.ExponentialBuckets(0.00025, 3, 12),
+		}, []string{"result"}),
 		errors: map[Operation]prometheus.Counter{},
 	}
 	for _, op := range []Operation{Prepare, Unprepare} {
@@ -80,6 +87,7 @@ func NewMetrics(devices *state.DeviceState) *Metrics {
 	}
 	m.refusals.WithLabelValues("fenced")
 	m.refusals.WithLabelValues("held")
+	m.prepareDurations.WithLabelValues("prepared")
 	return m
 }
 
@@ -121,18 +129,30 @@ func (m *Metrics) Begin(op Operation) (end func(error)) {
 	m.inFlight.WithLabelValues(string(op)).Inc()
 	return func(err error) {
 		m.inFlight.WithLabelValues(string(op)).Dec()
+		if op == Prepare {
+			m.countPrepare(err, time.Since(began))
+		}
 		if err == nil {
 			m.requests.WithLabelValues(string(op)).Inc()
 			m.durations.WithLabelValues(string(op)).Observe(time.Since(began).Seconds())
 			return
 		}
 		m.errors[op].Inc()
-		if _, fenced := errors.AsType[*state.FencedError](err); fenced {
-			m.refusals.WithLabelValues("fenced").Inc()
-		} else if _, held := errors.AsType[*state.HeldError](err); held {
-			m.refusals.WithLabelValues("held").Inc()
-		}
 	}
+}
+
+func (m *Metrics) countPrepare(err error, took time.Duration) {
+	result := "refused"
+	if _, fenced := errors.AsType[*state.FencedError](err); fenced {
+		m.refusals.WithLabelValues("fenced").Inc()
+	} else if _, held := errors.AsType[*state.HeldError](err); held {
+		m.refusals.WithLabelValues("held").Inc()
+	} else if err != nil {
+		result = "failed"
+	} else {
+		result = "prepared"
+	}
+	m.prepareDurations.WithLabelValues(result).Observe(took.Seconds())
 }
 
 // CountXID counts XIDs.
@@ -142,6 +162,11 @@ func (m *Metrics) CountXID(device string, xid int, source health.Source, count i
 		code = "other"
 	}
 	m.xids.WithLabelValues(device, code, string(source)).Add(float64(count))
+}
+
+// CountFence counts a GPU that was taken out of service.
+func (m *Metrics) CountFence(device string, kind health.Kind) {
+	m.fences.WithLabelValues(device, string(kind)).Inc()
 }
 
 // CountWorkerRestart counts a restart of the NVML worker.

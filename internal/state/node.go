@@ -26,15 +26,17 @@ type Node struct {
 	DynamicMIG bool
 	// Settled is set once the first look at the hardware is over, whatever it found.
 	Settled bool
+	// Evict is set if a fatal fault is to evict the pods that use the GPU.
+	Evict bool
 }
 
-// Slot is a PCI slot that holds, or once held, a GPU. The name belongs to the slot, because
-// claims refer to it. The health belongs to the card.
+// Slot is a PCI slot that holds, or once held, a GPU. The name and the orders belong to the
+// slot, because claims and operators refer to it. The health belongs to the card.
 type Slot struct {
 	// Address is the card's UUID if NVML gives no address.
 	Address gpu.Address
-	// Name, UUID and Product are empty until NVML has shown a card in the slot.
-	Name, UUID, Product string
+	// Name, UUID, Product and Serial are empty until NVML has shown a card in the slot.
+	Name, UUID, Product, Serial string
 	// Identified is set if NVML has shown the card since the last boot.
 	Identified bool
 	// OnBus is set if sysfs has listed a GPU here since the last boot.
@@ -48,6 +50,9 @@ type Slot struct {
 	// Unwatched says why the card's NVML events do not arrive, or is empty.
 	Unwatched string
 	Health    health.Record
+	// Past has the card's last faults, the latest first. It is never changed in place.
+	Past   []PastFault
+	Orders Orders
 }
 
 // Expected reports whether NVML should show a GPU in the slot.
@@ -56,15 +61,14 @@ func (s Slot) Expected() bool { return (s.Name != "" || s.OnBus) && !s.PassedThr
 // Label names the slot for people.
 func (s Slot) Label() string { return cmp.Or(s.Name, string(s.Address)) }
 
-// Maintenance is a time during which no NVML handle is open. The zero value is none.
-type Maintenance struct {
-	Until time.Time
-	// GPUs are the slots that the operator has named, each with the time of naming.
-	GPUs map[gpu.Address]time.Time
+// PastFault is a fault that was lifted.
+type PastFault struct {
+	health.Fault
+	Ended time.Time
 }
 
-// Active reports whether the maintenance has begun and has not been ended.
-func (m Maintenance) Active() bool { return !m.Until.IsZero() }
+// maxPastFaults bounds the history of a card.
+const maxPastFaults = 10
 
 // Slot returns the slot at address, and adds it if it is new. The pointer is valid until the
 // next slot is added.
@@ -121,7 +125,7 @@ func (n *Node) Identify(g gpu.GPU) (slot *Slot, replaced string) {
 		replaced = slot.UUID
 		slot.insert(Slot{UUID: g.UUID})
 	}
-	slot.Product, slot.Identified = cmp.Or(g.Product, slot.Product), true
+	slot.Product, slot.Serial, slot.Identified = cmp.Or(g.Product, slot.Product), cmp.Or(g.Serial, slot.Serial), true
 	if slot.Name == "" {
 		slot.Name = n.freeName(g.Minor)
 	}
@@ -132,6 +136,7 @@ func (n *Node) Identify(g gpu.GPU) (slot *Slot, replaced string) {
 func (s *Slot) insert(from Slot) {
 	staying := slices.DeleteFunc(slices.Clone(s.Health.Faults), func(f health.Fault) bool { return !s.awaitsCard(f) })
 	s.UUID, s.Product, s.Identified, s.Card, s.Health = from.UUID, from.Product, from.Identified, nil, from.Health
+	s.Serial, s.Past = from.Serial, from.Past
 	s.Health.Faults = append(slices.DeleteFunc(slices.Clone(from.Health.Faults), from.awaitsCard), staying...)
 }
 
@@ -155,8 +160,8 @@ func (n *Node) freeName(minor int) string {
 // Reboot records that the node is in a new boot.
 func (n *Node) Reboot(bootID string) {
 	n.BootID, n.Health = bootID, n.Health.Rebooted()
-	n.Maintenance = Maintenance{}
-	n.Slots = slices.DeleteFunc(n.Slots, func(s Slot) bool { return s.Name == "" })
+	n.expireMaintenance(time.Now())
+	n.Slots = slices.DeleteFunc(n.Slots, func(s Slot) bool { return s.Name == "" && s.Orders.Empty() })
 	for i := range n.Slots {
 		s := &n.Slots[i]
 		s.Identified, s.OnBus, s.OffBus, s.Health = false, false, false, s.Health.Rebooted()
@@ -166,20 +171,41 @@ func (n *Node) Reboot(bootID string) {
 // Judge applies one observation.
 func (n *Node) Judge(policy health.Policy, o health.Observation) {
 	if o.Address == "" {
-		n.Health = policy.Judge(n.Health, o)
+		n.judgeAll(policy, o)
 		return
 	}
 	slot := n.Slot(o.Address)
 	if slot.PassedThrough || slot.OffBus && o.Kind == health.KindProbe || o.UUID != "" && o.UUID != slot.UUID {
 		return
 	}
+	before := slot.Health
 	if slot.Card != nil {
 		slot.Health = slot.Health.Placed(slot.Card, o.At.Add(-policy.Settle))
 		o.Scope, _ = slot.Card.Place(o.Scope)
 	}
 	slot.Health = policy.Judge(slot.Health, o)
+	slot.remember(before, slot.Health, o.At)
 	if o.Kind == health.KindProbe {
 		// One GPU that answers shows that the driver does.
-		n.Health = policy.Judge(n.Health, health.Observation{Fact: health.Fact{Kind: health.KindProbe}, At: o.At})
+		n.judgeAll(policy, health.Observation{Fact: health.Fact{Kind: health.KindProbe}, At: o.At})
+	}
+}
+
+func (n *Node) judgeAll(policy health.Policy, o health.Observation) {
+	before := n.Health
+	n.Health = policy.Judge(before, o)
+	for i := range n.Slots {
+		n.Slots[i].remember(before, n.Health, o.At)
+	}
+}
+
+// remember adds to the card's history the faults that were lifted between two records.
+func (s *Slot) remember(before, after health.Record, at time.Time) {
+	for _, f := range before.Faults {
+		// A fault's scope changes when it is tied to memory slices.
+		stands := func(g health.Fault) bool { return g.Kind == f.Kind && g.Code == f.Code && g.Scope.Overlaps(f.Scope) }
+		if !slices.ContainsFunc(after.Faults, stands) {
+			s.Past = append([]PastFault{{f, at}}, s.Past[:min(len(s.Past), maxPastFaults-1)]...)
+		}
 	}
 }

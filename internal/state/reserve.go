@@ -50,6 +50,9 @@ type FencedError struct {
 
 func (e *FencedError) Error() string {
 	why := e.Fault.Explain()
+	if e.Fault.Kind == health.KindCordon {
+		return fmt.Sprintf("%s (%s) is %s. Delete this pod to have it scheduled on another GPU.", e.Device.Name, e.Device.UUID, why.Cause)
+	}
 	return fmt.Sprintf("%s (%s) is unhealthy: %s. Delete this pod to have it scheduled on another GPU. To repair the node: %s.",
 		e.Device.Name, e.Device.UUID, why.Cause, why.Remedy)
 }

@@ -112,10 +112,12 @@ func newSnapshot(n *Node, mode Mode, created map[string]string) *Snapshot {
 func (s *Snapshot) sameAs(other *Snapshot) bool {
 	return s.Settled == other.Settled && s.Driver == other.Driver && s.NoNVML == other.NoNVML &&
 		s.NoKernelLog == other.NoKernelLog && s.Maintenance.Until.Equal(other.Maintenance.Until) &&
+		s.Maintenance.Closed == other.Maintenance.Closed &&
 		slices.EqualFunc(s.Devices, other.Devices, func(a, b Device) bool { return a.Name == b.Name && a.Dynamic == b.Dynamic }) &&
 		slices.EqualFunc(s.GPUs, other.GPUs, func(a, b GPU) bool {
 			return a.Address == b.Address && a.Name == b.Name && a.UUID == b.UUID && a.Card == b.Card &&
-				a.Unwatched == b.Unwatched && a.Status.Blind == b.Status.Blind && len(a.Fences) == len(b.Fences) &&
+				a.Unwatched == b.Unwatched && a.Status.Blind == b.Status.Blind && a.Orders.equal(b.Orders) &&
+				slices.EqualFunc(a.Fences, b.Fences, Fence.sameTaint) &&
 				slices.EqualFunc(a.Status.Faults, b.Status.Faults, sameFault)
 		})
 }

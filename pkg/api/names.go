@@ -55,7 +55,7 @@ const (
 	CapacityMemorySlicePrefix = "memorySlice"
 )
 
-// Keys of the NoSchedule taints on a fenced device.
+// Keys of the taints on a fenced device. They are NoSchedule, unless --evict-on-fatal-fault applies.
 const (
 	// TaintXID has the decimal XID as its value.
 	TaintXID = "gpu.nvidia.com/xid"

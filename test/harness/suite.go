@@ -34,6 +34,7 @@ type Suite struct {
 	dir     string
 	tree    func() (tree, error)
 	cluster func() (*Cluster, error)
+	crd     sync.Once
 }
 
 // tree is where the project's scripts and binaries are.
@@ -72,11 +73,12 @@ func (s *Suite) run(m *testing.M) (err error) {
 	return shared.script("down")
 }
 
-// NewNode adds a node to the shared control plane, which keeps device taints.
+// NewNode adds a node to the shared control plane, which keeps device taints and has the CRD.
 func (s *Suite) NewNode(t testing.TB, machine sim.Config) *Node {
 	t.Helper()
 	cluster, err := s.cluster()
 	must(t, err)
+	s.crd.Do(func() { cluster.InstallCRD(t) })
 	return cluster.NewNode(t, machine)
 }
 

@@ -183,7 +183,7 @@ func TestFaultAmidABurstFencesAtOnceThoughTheAPIServerStalls(t *testing.T) {
 		bytes, _ := r.plugin.Metric("process_resident_memory_bytes")
 		return int(bytes) >> 20
 	}
-	writes := func() int { return r.Proxy.Count(harness.Writes) }
+	writes := func() int { return r.Proxy.Count(sliceWrites) }
 
 	r.Proxy.Stall(harness.Writes)
 	burst := func() {

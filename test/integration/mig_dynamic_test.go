@@ -49,7 +49,7 @@ func TestTheSchedulerDividesGPUsWhereTheClusterCan(t *testing.T) {
 		t.Parallel()
 		node, _ := migNode(t, cluster.NewNode)
 		node.Start(dynamicMIG)
-		writes := node.Proxy.Count(harness.Writes)
+		writes := node.Proxy.Count(sliceWrites)
 		var claims []*harness.Claim
 		for _, profile := range []string{"4g.20gb", "2g.10gb", "1g.5gb"} {
 			claims = append(claims, node.Schedule(migProfile(profile)))
@@ -67,8 +67,8 @@ func TestTheSchedulerDividesGPUsWhereTheClusterCan(t *testing.T) {
 		}
 		node.MustPrepare(node.Schedule(migProfile("7g.40gb")))
 		wantMIGLayout(t, node, "7g.40gb@0")
-		if n := node.Proxy.Count(harness.Writes) - writes; n != 0 {
-			t.Errorf("creating and destroying instances took %d API writes", n)
+		if n := node.Proxy.Count(sliceWrites) - writes; n != 0 {
+			t.Errorf("creating and destroying instances took %d writes of slices", n)
 		}
 	})
 

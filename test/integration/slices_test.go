@@ -29,13 +29,14 @@ func awaitRequests(t *testing.T, node *harness.Node, match harness.Match, count 
 	harness.Eventually(t, fmt.Sprintf("the plugin has made %d more requests", count), func() bool { return node.Proxy.Count(match) >= want })
 }
 
-// mustStayIdle fails the test if the plugin writes during the next few comparisons with the server.
+// mustStayIdle fails the test if the plugin writes a slice during the next few comparisons with the server.
 func mustStayIdle(t *testing.T, node *harness.Node) {
 	t.Helper()
 	awaitRequests(t, node, listsOf("resourceslices"), 1)
-	before := node.Proxy.Count(harness.WritesAndDryRuns)
+	ofSlices := func(r harness.Request) bool { return harness.WritesAndDryRuns(r) && r.Resource == "resourceslices" }
+	before := node.Proxy.Count(ofSlices)
 	awaitRequests(t, node, listsOf("resourceslices"), 3)
-	if writes := node.Proxy.Requests(harness.WritesAndDryRuns)[before:]; len(writes) > 0 {
+	if writes := node.Proxy.Requests(ofSlices)[before:]; len(writes) > 0 {
 		t.Errorf("an idle node wrote %v", writes)
 	}
 }
@@ -116,7 +117,8 @@ func TestDeletedSlicesReturnWithinAMinuteWithoutAWatch(t *testing.T) {
 		silent.DeleteSlices()
 		return awaitOneFenced(t, refused) + awaitOneFenced(t, silent)
 	})
-	if watches := refused.Proxy.Count(harness.Watches); watches > 20 {
+	ofSlices := func(r harness.Request) bool { return harness.Watches(r) && r.Resource == "resourceslices" }
+	if watches := refused.Proxy.Count(ofSlices); watches > 20 {
 		t.Errorf("the plugin asked for a watch %d times", watches)
 	}
 }

@@ -1,0 +1,189 @@
+// Package inventory keeps a node's GPU objects: it passes their specs to the monitor, and makes
+// their statuses equal to the [state.DeviceState].
+//
+// An idle node costs the API server one watch, of its own objects, and nothing else. A list reads
+// the whole fleet's objects there, so one is made only at the start and after a failure.
+package inventory
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/bits"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
+)
+
+const (
+	requestTimeout = 5 * time.Second
+	firstRetry     = 200 * time.Millisecond
+	maxRetry       = 8 * time.Second
+	jitter         = 0.5
+)
+
+// errNoCRD stands for a NotFound that is not about one object.
+var errNoCRD = errors.New("the CRD gpus.gpuward.dev is not installed")
+
+// Config configures a [Keeper].
+type Config struct {
+	NodeName string
+	GPUs     *v1alpha1.Client
+	Nodes    coreclient.NodeInterface
+	// Obey returns once the orders for the GPU at address are in the state, or the context ends.
+	Obey func(context.Context, gpu.Address, state.Orders)
+	// Recheck is the longest pause between tries while the CRD or a right is missing.
+	Recheck time.Duration
+}
+
+// Keeper keeps one node's GPU objects. It writes nothing while they are right.
+type Keeper struct {
+	config Config
+	state  *state.DeviceState
+	// tried is closed once there has been a try at creating the objects.
+	tried     chan struct{}
+	markTried func()
+
+	// mu lets Reference read objects while Run, its only writer, changes it.
+	mu sync.Mutex
+	// objects is what the server held when it last told us, by name.
+	objects map[string]*v1alpha1.GPU
+
+	// The rest belongs to Run.
+
+	owner metav1.OwnerReference
+	// failures counts the tries since the objects were last in sync.
+	failures uint
+	// lacking is set once it has been logged that the CRD or a right is missing.
+	lacking bool
+}
+
+// New returns a Keeper that has started nothing.
+func New(config Config, devices *state.DeviceState) *Keeper {
+	tried := make(chan struct{})
+	return &Keeper{config: config, state: devices, tried: tried, markTried: sync.OnceFunc(func() { close(tried) })}
+}
+
+// Reference returns the name and UID of a GPU's object. The UID is empty if there is none. Until
+// Run has had one try at creating the objects, it waits.
+func (k *Keeper) Reference(ctx context.Context, g state.GPU) (name string, uid types.UID) {
+	select {
+	case <-ctx.Done():
+	case <-k.tried:
+	}
+	name = k.objectName(g)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if object := k.objects[name]; object != nil {
+		uid = object.UID
+	}
+	return name, uid
+}
+
+// Run keeps the objects until ctx ends, and leaves them in place. No failure ends it.
+func (k *Keeper) Run(ctx context.Context) {
+	logger := klog.FromContext(ctx)
+	for {
+		err := k.follow(ctx)
+		k.markTried()
+		if ctx.Err() != nil {
+			return
+		}
+		k.failures++
+		first, limit := firstRetry, maxRetry
+		switch {
+		case errors.Is(err, errNoCRD) || apierrors.IsForbidden(err):
+			first, limit = time.Second, k.config.Recheck
+			if !k.lacking {
+				logger.Info("Warning: GPU objects cannot be kept, so operators can neither list nor hold GPUs; GPUs are still published, prepared and fenced",
+					"reason", err, "remedy", "install the chart with its CRD and RBAC; gpuward needs no restart")
+			}
+			k.lacking = true
+		case k.failures > 1 && bits.OnesCount(k.failures) == 1:
+			// One failure is an everyday conflict. Holds that were seen earlier stay in force.
+			logger.Error(err, "GPU objects are out of sync, and will be tried again", "attempts", k.failures)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(wait.Jitter(min(first<<min(k.failures-1, 16), limit), jitter)):
+		}
+	}
+}
+
+// follow lists the objects, and keeps them until something fails.
+func (k *Keeper) follow(ctx context.Context) error {
+	list, err := request(ctx, "list GPU objects", func(ctx context.Context) (*v1alpha1.GPUList, error) {
+		return k.config.GPUs.List(ctx, k.listOptions())
+	})
+	if apierrors.IsNotFound(err) {
+		return errNoCRD
+	} else if err != nil {
+		return err
+	}
+	k.owner = metav1.OwnerReference{}
+	objects := map[string]*v1alpha1.GPU{}
+	for i := range list.Items {
+		objects[list.Items[i].Name] = &list.Items[i]
+	}
+	k.mu.Lock()
+	k.objects = objects
+	k.mu.Unlock()
+
+	w := &watcher{keeper: k, version: list.ResourceVersion}
+	defer w.stop()
+	for {
+		// A hold must not wait for a slow first probe, but a status must: a restart changes nothing.
+		k.obeyAll(ctx)
+		snapshot := k.state.Snapshot()
+		if snapshot.Settled {
+			if err := k.sync(ctx, snapshot); err != nil {
+				return err
+			}
+			k.markTried()
+		}
+		if err := w.await(ctx, snapshot.Changed); err != nil {
+			return err
+		}
+	}
+}
+
+// recovered notes that listing, writing and watching all work.
+func (k *Keeper) recovered(ctx context.Context) {
+	if k.lacking || k.failures > 1 {
+		klog.FromContext(ctx).Info("GPU objects are in sync", "attempts", k.failures+1)
+	}
+	k.failures, k.lacking = 0, false
+}
+
+// set records what the server holds under a name. Nil is nothing.
+func (k *Keeper) set(name string, object *v1alpha1.GPU) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if object == nil {
+		delete(k.objects, name)
+	} else {
+		k.objects[name] = object
+	}
+}
+
+// request makes one API request under its deadline.
+func request[T any](ctx context.Context, what string, do func(context.Context) (T, error)) (T, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	result, err := do(ctx)
+	if err != nil {
+		return result, fmt.Errorf("%s: %w", what, err)
+	}
+	return result, nil
+}

@@ -1,0 +1,163 @@
+package inventory
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api"
+	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
+)
+
+// The CRD's limits. One value beyond them would cost the whole status.
+const (
+	maxWord    = 63
+	maxName    = 128
+	maxText    = 512
+	maxFaults  = 32
+	maxDevices = 256
+)
+
+// statusOf returns the status that object should have. It holds no counts, and no time that moves
+// by itself, so it equals the stored one until something has happened.
+func statusOf(snapshot *state.Snapshot, g state.GPU, object *v1alpha1.GPU) v1alpha1.GPUStatus {
+	old, why := object.Status, g.Explain()
+	status := v1alpha1.GPUStatus{
+		ObservedGeneration: old.ObservedGeneration,
+		UUID:               api.PlainText(g.UUID, maxName),
+		Serial:             api.PlainText(g.Serial, maxName),
+		Product:            api.PlainText(g.Product, maxName),
+		DriverVersion:      cmp.Or(api.PlainText(snapshot.Driver.Version, maxName), old.DriverVersion),
+		Health:             v1alpha1.Health(g.Status.Verdict),
+		Fenced:             g.Fenced(),
+		Cause:              api.PlainText(why.Cause, maxText),
+		Remedy:             api.PlainText(why.Remedy, maxText),
+		Conditions:         slices.Clone(old.Conditions),
+		Maintenance:        maintenanceOf(snapshot.Maintenance, g),
+	}
+	if address, ok := gpu.ParseAddress(string(g.Address)); ok {
+		status.PCIAddress = string(address)
+	}
+	closing := g.Orders.Window.Open() && !snapshot.Maintenance.Closed
+	if g.Orders.Revision == revisionOf(object) && g.Orders.ProbeAfter.IsZero() && !closing {
+		status.ObservedGeneration = object.Generation
+	}
+
+	for _, d := range snapshot.Devices {
+		if d.Address == g.Address && len(status.Devices) < maxDevices {
+			status.Devices = append(status.Devices, d.Name)
+		}
+	}
+	for _, condition := range []metav1.Condition{healthy(g), inService(g), monitored(g)} {
+		condition.Message = api.PlainText(condition.Message, maxText)
+		meta.SetStatusCondition(&status.Conditions, condition)
+	}
+	for _, f := range g.Status.Faults {
+		if f.Source != health.SourceOperator && len(status.Faults) < maxFaults {
+			fault, why := faultOf(f), f.Explain()
+			fault.ID, fault.Remedy, fault.ClearedBy = f.ID(), why.Remedy, why.ClearedBy
+			status.Faults = append(status.Faults, fault)
+		}
+	}
+	for _, f := range g.Past[:min(len(g.Past), maxFaults)] {
+		fault := faultOf(f.Fault)
+		fault.Ended = new(stamp(f.Ended))
+		status.RecentFaults = append(status.RecentFaults, fault)
+	}
+	for _, h := range g.Orders.Holds {
+		hold := v1alpha1.HoldStatus{Name: h.Name, Since: stamp(h.Since), Expired: h.Expired}
+		if until := h.Until(); !until.IsZero() {
+			hold.Until = new(stamp(until))
+		}
+		status.Holds = append(status.Holds, hold)
+	}
+	return status
+}
+
+// stamp returns t as the server stores it.
+func stamp(t time.Time) metav1.Time { return metav1.NewTime(t.Truncate(time.Second)) }
+
+func faultOf(f health.Fault) v1alpha1.Fault {
+	fault := v1alpha1.Fault{
+		Kind: api.PlainText(string(f.Kind), maxWord), Source: api.PlainText(string(f.Source), maxWord),
+		Health: v1alpha1.Degraded, Cause: api.PlainText(f.Explain().Cause, maxText), Since: stamp(f.Since),
+	}
+	if f.Fences {
+		fault.Health = v1alpha1.Unhealthy
+	}
+	if f.Kind == health.KindXID {
+		fault.XID = int32(f.Code)
+	}
+	return fault
+}
+
+func maintenanceOf(m state.Maintenance, g state.GPU) *v1alpha1.MaintenanceStatus {
+	window := g.Orders.Window
+	status := &v1alpha1.MaintenanceStatus{ID: window.ID}
+	switch _, named := m.GPUs[g.Address]; {
+	case named:
+		status.Phase, status.Until = v1alpha1.MaintenanceStarting, new(stamp(m.Until))
+		if m.Closed {
+			status.Phase = v1alpha1.MaintenanceReady
+		}
+		if !window.Open() {
+			status.ID = ""
+		}
+	case window.ID == "":
+		return nil
+	case window.Expired:
+		status.Phase = v1alpha1.MaintenanceExpired
+	default:
+		status.Phase = v1alpha1.MaintenanceDone
+	}
+	return status
+}
+
+func healthy(g state.GPU) metav1.Condition {
+	c := metav1.Condition{Type: v1alpha1.ConditionHealthy, Reason: string(g.Status.Verdict), Message: g.Status.Message()}
+	switch g.Status.Verdict {
+	case health.Healthy, health.Degraded:
+		c.Status = metav1.ConditionTrue
+	case health.Unhealthy:
+		c.Status = metav1.ConditionFalse
+	case health.Unknown:
+		c.Status = metav1.ConditionUnknown
+	}
+	return c
+}
+
+func inService(g state.GPU) metav1.Condition {
+	c := metav1.Condition{Type: v1alpha1.ConditionInService, Status: metav1.ConditionFalse, Message: g.Explain().Cause}
+	switch {
+	case !g.Fenced() && g.Card != nil:
+		c.Status, c.Reason, c.Message = metav1.ConditionTrue, "InService", ""
+	case !g.Fenced():
+		c.Reason = "NotDiscovered"
+	case g.Fences[0].Fault.Kind == health.KindMaintenance:
+		c.Reason = "Maintenance"
+	case g.Fences[0].Fault.Source == health.SourceOperator:
+		c.Reason = string(holdType(g.Fences[0].Fault.Kind))
+	default:
+		c.Reason = "Fault"
+	}
+	return c
+}
+
+func monitored(g state.GPU) metav1.Condition {
+	c := metav1.Condition{Type: v1alpha1.ConditionMonitored, Status: metav1.ConditionFalse}
+	switch {
+	case g.Status.Blind != "":
+		c.Reason, c.Message = "NoProbes", g.Status.Blind
+	case g.Unwatched != "":
+		c.Reason, c.Message = "NoEvents", g.Unwatched
+	default:
+		c.Status, c.Reason = metav1.ConditionTrue, "Monitored"
+	}
+	return c
+}

@@ -1,0 +1,101 @@
+package plugin
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	resourceapi "k8s.io/api/resource/v1"
+	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
+	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/gpuward/gpuward/internal/inventory"
+	"github.com/gpuward/gpuward/internal/report"
+	"github.com/gpuward/gpuward/internal/rescue"
+	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
+)
+
+// OperatorConfig has what the plugin does for operators only when asked.
+type OperatorConfig struct {
+	NodeCondition     bool
+	DeleteRefusedPods bool
+	// RefusedPodDelay is how long a refused pod waits before it is deleted.
+	RefusedPodDelay time.Duration
+}
+
+// Nothing waits for these requests, so a node-wide fault need not send them all at once.
+const operatorQPS, operatorBurst = 20, 50
+
+// operator is the services that face operators. None of them is in the way of Prepare or a fence.
+type operator struct {
+	events *report.Events
+	// rescuer is nil unless refused pods are deleted.
+	rescuer  *rescue.Rescuer
+	services []func(context.Context)
+}
+
+// newOperator must be called once the saved state is loaded, and before the monitor runs.
+func (p *plugin) newOperator(kube *rest.Config) (*operator, error) {
+	kube = rest.CopyConfig(kube)
+	kube.QPS, kube.Burst = min(kube.QPS, operatorQPS), min(kube.Burst, operatorBurst)
+	gpus, err := v1alpha1.NewClient(kube)
+	if err != nil {
+		return nil, err
+	}
+	// Only the watch of GPU objects may last longer.
+	kube.Timeout = 10 * time.Second
+	core, err := coreclient.NewForConfig(kube)
+	if err != nil {
+		return nil, err
+	}
+	resources, err := resourceclient.NewForConfig(kube)
+	if err != nil {
+		return nil, err
+	}
+
+	config, nodes := p.config, p.client.CoreV1().Nodes()
+	keeper := inventory.New(inventory.Config{
+		NodeName: config.NodeName, GPUs: gpus, Nodes: nodes, Obey: p.monitor.Obey, Recheck: 4 * config.ResyncInterval,
+	}, p.state)
+	o := &operator{}
+	o.events = report.NewEvents(report.EventsConfig{NodeName: config.NodeName, Events: core, Claims: resources, Object: keeper.Reference}, p.state)
+	o.services = append(o.services, keeper.Run, o.events.Run)
+	if config.Operator.NodeCondition {
+		o.services = append(o.services, func(ctx context.Context) {
+			report.KeepNodeCondition(ctx, p.state, nodes, config.NodeName, 2*config.ResyncInterval)
+		})
+	}
+	if config.Operator.DeleteRefusedPods {
+		o.rescuer = rescue.New(rescue.Config{
+			NodeName: config.NodeName, Delay: config.Operator.RefusedPodDelay, Claims: resources, Pods: core, OnDeleted: o.events.PodDeleted,
+		}, p.state)
+		o.services = append(o.services, o.rescuer.Run)
+	}
+	return o, nil
+}
+
+func (o *operator) run(ctx context.Context) {
+	var running sync.WaitGroup
+	for _, service := range o.services {
+		running.Go(func() { service(ctx) })
+	}
+	running.Wait()
+}
+
+// answered takes note of Prepare's answer for a claim. It never blocks.
+func (o *operator) answered(claim *resourceapi.ResourceClaim, err error) {
+	refusal, fenced := errors.AsType[*state.FencedError](err)
+	if fenced {
+		o.events.Refused(claim, refusal)
+	}
+	switch {
+	case o.rescuer == nil:
+	case fenced:
+		o.rescuer.Refused(claim, refusal)
+	case err == nil:
+		o.rescuer.Forget(claim.UID)
+	}
+}

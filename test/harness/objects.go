@@ -1,0 +1,83 @@
+package harness
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/retry"
+
+	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
+)
+
+// InstallCRD installs the CRD of GPU objects, and waits until it is served. A private cluster
+// has none at first. Installing it again does no harm.
+func (c *Cluster) InstallCRD(t testing.TB) {
+	t.Helper()
+	crd, err := os.ReadFile(filepath.Join(c.tree.root, "deployments/helm/gpuward/files/gpuward.dev_gpus.yaml"))
+	must(t, err)
+	ctx, gpus := context.Background(), c.GPUs(t)
+	must(t, c.Client.Discovery().RESTClient().Patch(types.ApplyPatchType).
+		AbsPath("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gpus.gpuward.dev").
+		Param("fieldManager", "harness").Body(crd).Do(ctx).Error())
+	Eventually(t, "GPU objects are served", func() bool {
+		_, err := gpus.List(ctx, metav1.ListOptions{Limit: 1})
+		return err == nil
+	})
+}
+
+// GPUs returns an administrator's client for GPU objects.
+func (c *Cluster) GPUs(t testing.TB) *v1alpha1.Client {
+	t.Helper()
+	client, err := v1alpha1.NewClient(c.config)
+	must(t, err)
+	return client
+}
+
+// Cluster returns the node's control plane.
+func (n *Node) Cluster() *Cluster { return n.cluster }
+
+// GPUObjects returns the node's GPU objects, by device.
+func (n *Node) GPUObjects() map[string]*v1alpha1.GPU {
+	n.t.Helper()
+	list, err := n.cluster.GPUs(n.t).List(context.Background(), metav1.ListOptions{FieldSelector: v1alpha1.FieldNodeName + "=" + n.Name})
+	must(n.t, err)
+	objects := map[string]*v1alpha1.GPU{}
+	for i := range list.Items {
+		objects[list.Items[i].Spec.Device] = &list.Items[i]
+	}
+	return objects
+}
+
+// WaitGPU waits until the device has an object with a status for which the condition holds, and
+// returns it. The description completes "waiting until the object of the device".
+func (n *Node) WaitGPU(device, description string, condition func(*v1alpha1.GPU) bool) (object *v1alpha1.GPU) {
+	n.t.Helper()
+	Eventually(n.t, "the object of "+device+" "+description, func() bool {
+		object = n.GPUObjects()[device]
+		return object != nil && object.Status.Health != "" && condition(object)
+	})
+	return object
+}
+
+// EditGPU changes the spec of the device's object, and does not wait for the plugin.
+func (n *Node) EditGPU(device string, edit func(*v1alpha1.GPUSpec)) (object *v1alpha1.GPU) {
+	n.t.Helper()
+	must(n.t, retry.RetryOnConflict(retry.DefaultBackoff, func() (err error) {
+		object = n.WaitGPU(device, "exists", func(*v1alpha1.GPU) bool { return true })
+		edit(&object.Spec)
+		object, err = n.cluster.GPUs(n.t).Update(context.Background(), object, metav1.UpdateOptions{})
+		return err
+	}))
+	return object
+}
+
+// Order changes the spec of the device's object, and returns the object once the plugin has acted.
+func (n *Node) Order(device string, edit func(*v1alpha1.GPUSpec)) *v1alpha1.GPU {
+	n.t.Helper()
+	edited := n.EditGPU(device, edit)
+	return n.WaitGPU(device, "is acted on", func(g *v1alpha1.GPU) bool { return g.Status.ObservedGeneration >= edited.Generation })
+}
