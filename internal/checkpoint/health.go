@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"encoding/json"
 	"time"
 
 	"github.com/gpuward/gpuward/internal/atomicfile"
@@ -14,6 +15,9 @@ type Health struct {
 	KernelLogCursor  *uint64   `json:"kernelLogCursor,omitempty"`
 	MaintenanceUntil time.Time `json:"maintenanceUntil,omitzero"`
 	GPUs             []GPU     `json:"gpus"`
+	// Discovered is what NVML showed before a maintenance, in which a restarted plugin cannot ask
+	// it. It is a cache, whose form may change with any release.
+	Discovered json.RawMessage `json:"discovered,omitempty"`
 }
 
 // GPU is one PCI slot, and the health of the card in it.

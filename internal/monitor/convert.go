@@ -1,12 +1,14 @@
 package monitor
 
 import (
+	"encoding/json"
 	"time"
 
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/internal/version"
 )
 
 func fileFromNode(n *state.Node, cursor *uint64, level detail) checkpoint.Health {
@@ -39,7 +41,35 @@ func fileFromNode(n *state.Node, cursor *uint64, level detail) checkpoint.Health
 		}
 		file.GPUs = append(file.GPUs, g)
 	}
+	if n.Maintenance.Active() {
+		found := discovered{Version: version.String(), Driver: n.Driver}
+		for _, slot := range n.Slots {
+			found.Cards = append(found.Cards, slot.Card)
+		}
+		file.Discovered, _ = json.Marshal(found) // Plain values always encode.
+	}
 	return file
+}
+
+// discovered lets the GPUs stay in service through a restart during maintenance.
+type discovered struct {
+	Version string
+	Driver  gpu.Driver
+	Cards   []*gpu.GPU
+}
+
+// restoreDiscovered gives the slots their cards, if this release saved them in this boot.
+func restoreDiscovered(n *state.Node, file checkpoint.Health) {
+	var found discovered
+	if !n.Maintenance.Active() || json.Unmarshal(file.Discovered, &found) != nil || found.Version != version.String() {
+		return
+	}
+	n.Driver = found.Driver
+	for _, card := range found.Cards {
+		if card != nil {
+			n.Slot(card.Address).Card = card
+		}
+	}
 }
 
 func savedFault(f health.Fault, ended time.Time) checkpoint.Fault {

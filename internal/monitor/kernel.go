@@ -11,6 +11,9 @@ import (
 	"github.com/gpuward/gpuward/internal/state"
 )
 
+// detailNoXID marks a line that is judged as an XID and not counted as one, since the XID has a line of its own.
+const detailNoXID = "logged without an XID"
+
 // kernelReader follows the kernel log. It runs in the plugin itself, so it works while NVML hangs.
 type kernelReader struct {
 	monitor *Monitor
@@ -101,7 +104,7 @@ func (k *kernelReader) send(cursor uint64, message kmsg.Message) {
 		k.monitor.prompt(message.Address)
 		return
 	case kmsg.FallenOffBus:
-		fact.Code = health.XIDFallenOffBus
+		fact.Code, fact.Detail = health.XIDFallenOffBus, detailNoXID
 	case kmsg.SXid:
 		fact.Subject, fact.Kind = health.Subject{}, health.KindSXid
 	case kmsg.XID:

@@ -74,7 +74,7 @@ type Monitor struct {
 
 	// These belong to the loop.
 	node    state.Node
-	store   store
+	store   *store
 	journal journal
 	// tendAt is when a drill, a wait or the maintenance next runs out, or zero.
 	tendAt time.Time
@@ -95,7 +95,7 @@ func New(config Config, devices *state.DeviceState, counters Counters) *Monitor 
 		counters: counters,
 		channel:  health.NewChannel(),
 		changes:  make(chan func()),
-		store:    store{dir: config.Dir, keepHealth: config.ReadOnly, keepNames: config.ReadOnly},
+		store:    newStore(config.Dir, config.ReadOnly),
 	}
 }
 
@@ -207,7 +207,7 @@ func (m *Monitor) judge(ctx context.Context, batch *health.Batch) {
 		if o.Kind != health.KindSXid || o.Fatal {
 			m.node.Judge(m.policy, o)
 		}
-		if o.Kind == health.KindXID || o.Kind == health.KindSXid {
+		if o.Kind == health.KindXID && o.Detail != detailNoXID || o.Kind == health.KindSXid {
 			m.count(ctx, o)
 		}
 		if o.Source == health.SourceEvent || o.Source == health.SourceKernelLog {

@@ -3,9 +3,11 @@ package monitor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"reflect"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/klog/v2"
@@ -15,9 +17,14 @@ import (
 	"github.com/gpuward/gpuward/internal/state"
 )
 
+const writePatience = 2 * time.Second
+
 // store keeps the node's state in the health file and the names file.
 type store struct {
 	dir checkpoint.Dir
+	// write writes the health file, and writing is set until it has returned.
+	write   func(checkpoint.Health) error
+	writing atomic.Bool
 	// keepHealth and keepNames forbid writing that file.
 	keepHealth, keepNames bool
 
@@ -37,6 +44,10 @@ const (
 	essentials detail = false
 	everything detail = true
 )
+
+func newStore(dir checkpoint.Dir, readOnly bool) *store {
+	return &store{dir: dir, write: dir.SaveHealth, keepHealth: readOnly, keepNames: readOnly}
+}
 
 func (s *store) load(ctx context.Context, bootID string, counters Counters) state.Node {
 	// unusable reports on a file that exists, and whether it must be left alone.
@@ -74,6 +85,7 @@ func (s *store) load(ctx context.Context, bootID string, counters Counters) stat
 		s.reboot(ctx, &node, bootID)
 	}
 	node.BootID = bootID
+	restoreDiscovered(&node, file)
 	return node
 }
 
@@ -85,13 +97,26 @@ func (s *store) reboot(ctx context.Context, node *state.Node, bootID string) {
 	}
 }
 
-// save writes the health file if it differs from node at the given level of detail.
+// save writes the health file if it differs from node at the given level of detail. A stuck disk
+// holds up one verdict for writePatience, and no later one.
 func (s *store) save(ctx context.Context, node *state.Node, level detail) {
-	if s.keepHealth || reflect.DeepEqual(s.saved[level], fileFromNode(node, s.cursor, level)) {
+	if s.keepHealth || s.writing.Load() || reflect.DeepEqual(s.saved[level], fileFromNode(node, s.cursor, level)) {
 		return
 	}
 	file := fileFromNode(node, s.cursor, everything)
-	err := s.dir.SaveHealth(file)
+	written := make(chan error, 1)
+	s.writing.Store(true)
+	go func() {
+		err := s.write(file)
+		s.writing.Store(false)
+		written <- err
+	}()
+	var err error
+	select {
+	case err = <-written:
+	case <-time.After(writePatience):
+		s.saved, err = nil, fmt.Errorf("the disk has not answered for %s", writePatience)
+	}
 	if err == nil {
 		s.saved = map[detail]checkpoint.Health{everything: file, essentials: fileFromNode(node, s.cursor, essentials)}
 	} else if !s.failing {

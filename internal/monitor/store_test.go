@@ -4,6 +4,7 @@ import (
 	"os"
 	"reflect"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/google/go-cmp/cmp"
@@ -58,9 +59,11 @@ func TestHealthFileLosesNothing(t *testing.T) {
 			t.Errorf("savedNode does not set Fault.%s", field.Name)
 		}
 	}
-	(&store{dir: dir, cursor: new(uint64(812))}).save(t.Context(), &want, essentials)
+	first := newStore(dir, false)
+	first.cursor = new(uint64(812))
+	first.save(t.Context(), &want, essentials)
 
-	restarted := &store{dir: dir}
+	restarted := newStore(dir, false)
 	got := restarted.load(t.Context(), "boot-1", &damageCounter{})
 	if diff := cmp.Diff(want, got, cmpopts.IgnoreUnexported(health.Record{}), cmpopts.EquateEmpty()); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
@@ -87,7 +90,7 @@ func TestUnusableHealthFileKeepsNamesAndRereadsTheKernelLog(t *testing.T) {
 		if err := os.WriteFile(dir.Path("health.json"), []byte(content), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		s := &store{dir: dir}
+		s := newStore(dir, false)
 		node := s.load(t.Context(), "boot-1", counter)
 		s.save(t.Context(), &node, everything)
 		if name := node.Slot("0000:4d:00.0").Name; name != "gpu-3" || counter.files != 1 || !cmp.Equal(s.cursor, new(uint64)) {
@@ -97,4 +100,30 @@ func TestUnusableHealthFileKeepsNamesAndRereadsTheKernelLog(t *testing.T) {
 			t.Errorf("%s: the file now has %q, error %v", content, now, err)
 		}
 	}
+}
+
+func TestAStuckDiskHoldsUpOneVerdictAndLosesNone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		node, s := savedNode(), newStore("", false)
+		unstuck := make(chan struct{})
+		var last checkpoint.Health
+		s.write = func(file checkpoint.Health) error {
+			<-unstuck
+			last = file
+			return nil
+		}
+		began := time.Now()
+		s.save(t.Context(), &node, essentials)
+		node.BootID = "later"
+		s.save(t.Context(), &node, essentials)
+		if waited := time.Since(began); waited != writePatience {
+			t.Errorf("two saves took %s, want %s", waited, writePatience)
+		}
+
+		close(unstuck)
+		synctest.Wait()
+		if s.save(t.Context(), &node, essentials); last.BootID != "later" {
+			t.Errorf("the file is of boot %q, want the latest state", last.BootID)
+		}
+	})
 }
