@@ -38,9 +38,9 @@ func (j *journal) record(logger klog.Logger, now *state.Snapshot, mode state.Mod
 	if now.Changed == before.Changed {
 		return
 	}
-	switch {
-	case now.NoKernelLog == before.NoKernelLog:
-	case now.NoKernelLog == "":
+	switch now.NoKernelLog {
+	case before.NoKernelLog:
+	case "":
 		logger.Info("The kernel log is being read")
 	default:
 		logger.Info("Cannot read the kernel log, so only NVML reports XIDs", "reason", now.NoKernelLog)
@@ -49,9 +49,9 @@ func (j *journal) record(logger klog.Logger, now *state.Snapshot, mode state.Mod
 	for _, g := range now.GPUs {
 		was, _ := before.GPU(g.Address)
 		logger := logger.WithValues("device", g.Label(), "uuid", g.UUID)
-		switch {
-		case g.Unwatched == was.Unwatched:
-		case g.Unwatched == "":
+		switch g.Unwatched {
+		case was.Unwatched:
+		case "":
 			logger.Info("GPU events are being watched")
 		default:
 			logger.Info("GPU events cannot be watched, so probes and the kernel log stand in", "reason", g.Unwatched)

@@ -13,7 +13,10 @@ import (
 const probeWait = 15 * time.Second
 
 // MaxReason and MaxAuthor keep a hold's text inside the limits of Events and pod status.
-const MaxReason, MaxAuthor = 256, 128
+const (
+	MaxReason = 256
+	MaxAuthor = 128
+)
 
 // Orders is what operators want of a slot, and how far that has come. Its slices are never
 // changed in place.
@@ -148,8 +151,9 @@ func (n *Node) Tend(now time.Time, mode Mode) (next time.Time) {
 				o.Holds[j].Expired = true
 			}
 		}
-		if !o.ProbeAfter.IsZero() && (mode == Off || n.Maintenance.Active() ||
-			n.Slots[i].Health.ProbedAt.After(o.ProbeAfter) || due(o.ProbeAfter.Add(probeWait))) {
+		// A new process offers a card only after its first probe.
+		probed := n.Slots[i].Card != nil && n.Slots[i].Health.ProbedAt.After(o.ProbeAfter)
+		if !o.ProbeAfter.IsZero() && (probed || mode == Off || n.Maintenance.Active() || due(o.ProbeAfter.Add(probeWait))) {
 			o.ProbeAfter = time.Time{}
 		}
 	}

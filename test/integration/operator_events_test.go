@@ -180,7 +180,7 @@ func TestOnlyARefusedPodThatCanBeReplacedIsDeleted(t *testing.T) {
 		node.Order(device, addHold(verdictHold()))
 	}
 
-		spared := map[string]*harness.Claim{"has no controller": bare, "ran before": ran, "shares its claim": shared, "has its GPU back": freed}
+	spared := map[string]*harness.Claim{"has no controller": bare, "ran before": ran, "shares its claim": shared, "has its GPU back": freed}
 	for _, claim := range spared {
 		node.MustRefuse(claim)
 	}

@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -10,6 +11,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	resourceapi "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpuward/gpuward/pkg/api"
 	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
@@ -102,6 +105,24 @@ func TestHoldsFenceInEveryMonitoringMode(t *testing.T) {
 				t.Errorf("%v refusals and %v successes were timed, want 3 and 1", refused, prepared)
 			}
 		})
+	}
+}
+
+func TestOutsideMonitorAppliesAndWithdrawsOnlyItsOwnHold(t *testing.T) {
+	t.Parallel()
+	node := operatedNode(t, sim.Config{})
+	node.Start()
+	object := node.Order("gpu-0", addHold(cordonHold()))
+	apply := func(holds string) {
+		manifest := fmt.Sprintf("{apiVersion: %s, kind: GPU, metadata: {name: %s}, spec: {nodeName: %s, device: gpu-0%s}}", v1alpha1.APIVersion, object.Name, node.Name, holds)
+		_, err := node.Cluster().GPUs(t).Patch(t.Context(), object.Name, types.ApplyPatchType, []byte(manifest), metav1.PatchOptions{FieldManager: "burn-in"})
+		noError(t, err)
+	}
+	apply(", holds: [{name: burn-in, type: Verdict, reason: wrong sums}]")
+	waitObjectHealth(node, "gpu-0", v1alpha1.Unhealthy)
+	apply("")
+	if after := waitObjectHealth(node, "gpu-0", v1alpha1.Healthy); !cmp.Equal(after.Spec, object.Spec) || !after.Status.Fenced {
+		t.Errorf("the cordon did not outlast the verdict: %+v", after)
 	}
 }
 
