@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Fills dist/ with a release: for amd64 and arm64 an archive of gpuward and nvidia-cdi-hook, the packaged chart, and their
-# checksums.
+# Fills dist/ with a release: for amd64 and arm64 an archive of gpuward and nvidia-cdi-hook, and archives of
+# kubectl-gpuward for Linux and macOS; the packaged chart; and their checksums.
 #
 #   VERSION   what "gpuward version" prints, and part of each archive's name
 set -euo pipefail
@@ -21,6 +21,13 @@ for arch in arm64 amd64; do
   ARCH=$arch "$hack/image-files.sh" "$work/$arch"
   cp LICENSE "$work/$arch"
   tar -C "$work/$arch" --owner=0 --group=0 -czf "$work/dist/gpuward-$VERSION-linux-$arch.tar.gz" gpuward nvidia-cdi-hook LICENSE
+  ln -s kubectl-gpuward "$work/$arch/kubectl_complete-gpuward"
+  for os in linux darwin; do
+    GOOS=$os GOARCH=$arch CGO_ENABLED=0 go build -o "$work/$arch/" \
+      -ldflags "-s -w -X github.com/gpuward/gpuward/internal/version.stamp=$VERSION" ./cmd/kubectl-gpuward
+    tar -C "$work/$arch" --owner=0 --group=0 -czf "$work/dist/kubectl-gpuward-$VERSION-$os-$arch.tar.gz" \
+      kubectl-gpuward kubectl_complete-gpuward LICENSE
+  done
 done
 helm package deployments/helm/gpuward --destination "$work/dist" >/dev/null
 (cd "$work/dist" && sha256sum -- *gz >SHA256SUMS)

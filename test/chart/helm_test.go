@@ -12,9 +12,11 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/kubernetes/scheme"
+	"sigs.k8s.io/yaml"
 )
 
 const chartDir = "../../deployments/helm/gpuward"
@@ -44,7 +46,8 @@ func helm(t *testing.T, verb, values string, args ...string) (string, error) {
 	return string(out), err
 }
 
-// render returns the chart's objects. A field that the API does not have fails the test.
+// render returns the chart's objects. A field that the API does not have fails the test. Kinds that
+// client-go does not know are unstructured.
 func render(t *testing.T, values string, args ...string) []runtime.Object {
 	t.Helper()
 	out, err := helm(t, "template", values, args...)
@@ -55,6 +58,10 @@ func render(t *testing.T, values string, args ...string) []runtime.Object {
 	var objects []runtime.Object
 	for document := range strings.SplitSeq(out, "\n---\n") {
 		object, _, err := decoder.Decode([]byte(document), nil, nil)
+		if runtime.IsNotRegisteredError(err) {
+			object = &unstructured.Unstructured{}
+			err = yaml.UnmarshalStrict([]byte(document), object)
+		}
 		if err != nil {
 			t.Fatalf("%v in:\n%s", err, document)
 		}

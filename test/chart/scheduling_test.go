@@ -107,7 +107,7 @@ func TestCriticalPriorityGetsAQuotaWhereItNeedsOne(t *testing.T) {
 func TestPrivilegeIsRequestedOnlyOnOpenShift(t *testing.T) {
 	t.Parallel()
 	for api, want := range map[string]bool{"security.openshift.io/v1": true, "example.com/v1": false} {
-		role := only[*rbacv1.ClusterRole](t, render(t, "", "--api-versions", api))
+		role := only[*rbacv1.ClusterRole](t, render(t, "userRoles: {create: false}", "--api-versions", api))
 		got := slices.ContainsFunc(role.Rules, func(rule rbacv1.PolicyRule) bool {
 			return slices.Contains(rule.Resources, "securitycontextconstraints")
 		})

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	resourcev1 "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/gpuward/gpuward/internal/cli"
 )
@@ -66,6 +67,7 @@ func TestPluginReadsEveryVariableThatTheChartSets(t *testing.T) {
 	env := variables(t, renderPod(t, `
 nvidiaCDIHookPath: /usr/bin/nvidia-cdi-hook
 featureGates: {NVMLDeviceHealthCheck: true}
+remediation: {deleteRefusedPodsAfter: 1m}
 health:
   {additionalXidsToIgnore: [48], additionalXidsToFence: [13], probeInterval: 1s, hangTimeout: 1m, driverGracePeriod: 1m, recoveryDelay: 1m}`))
 	// The first is for the container runtime, and the second is a reference to a field.
@@ -131,7 +133,7 @@ func TestRoleAndPolicyNameTheAccountThatThePodUses(t *testing.T) {
 		objects := render(t, values)
 		daemonSet := only[*appsv1.DaemonSet](t, objects)
 		subject := only[*rbacv1.ClusterRoleBinding](t, objects).Subjects[0]
-		condition := only[*admissionv1.ValidatingAdmissionPolicy](t, objects).Spec.MatchConditions[0].Expression
+		condition := all[*admissionv1.ValidatingAdmissionPolicy](objects)[0].Spec.MatchConditions[0].Expression
 		pod, bound := daemonSet.Namespace+":"+daemonSet.Spec.Template.Spec.ServiceAccountName, subject.Namespace+":"+subject.Name
 		if pod != want || bound != want || !strings.HasSuffix(condition, `"system:serviceaccount:`+want+`"`) {
 			t.Errorf("%q: the pod uses %s, the role is bound to %s and the policy matches %s; want %s in each", values, pod, bound, condition, want)
@@ -144,6 +146,8 @@ func TestOptionalPartsCanBeLeftOut(t *testing.T) {
 	objects := render(t, `
 deviceClasses: {create: false}
 admissionPolicy: {create: false}
+crd: {create: false}
+userRoles: {create: false}
 serviceAccount: {create: false, name: mine}
 kubeletPlugin: {affinity: null, updateStrategy: {type: OnDelete}, containers: {gpus: {healthcheckPort: -1}}}`)
 	spec := only[*appsv1.DaemonSet](t, objects).Spec
@@ -151,6 +155,8 @@ kubeletPlugin: {affinity: null, updateStrategy: {type: OnDelete}, containers: {g
 	for part, present := range map[string]bool{
 		"a DeviceClass":    all[*resourcev1.DeviceClass](objects) != nil,
 		"the policy":       all[*admissionv1.ValidatingAdmissionPolicyBinding](objects) != nil,
+		"the CRD":          all[*unstructured.Unstructured](objects) != nil,
+		"a user's role":    len(all[*rbacv1.ClusterRole](objects)) > 1,
 		"the account":      all[*corev1.ServiceAccount](objects) != nil,
 		"the affinity":     spec.Template.Spec.Affinity != nil,
 		"a rolling update": spec.UpdateStrategy.RollingUpdate != nil,

@@ -39,6 +39,16 @@ dynamicMIG: false
 # disabled, memory, unlimited or a number of shares.
 consumableShares: disabled
 
+# What the plugin does beyond fencing. It is granted the rights for each only while that is on.
+remediation:
+  # Keep the condition GPUUnhealthy on the Node, for node-repair systems.
+  nodeCondition: false
+  # Delete a controller's pod that cannot start because its GPU is fenced.
+  deleteRefusedPods: false
+  deleteRefusedPodsAfter: ""
+  # Evict the pods of a GPU that is lost or has an uncontained error. Needs device taints.
+  evictOnFatalFault: false
+
 featureGates: {}
 logVerbosity: 0
 
@@ -46,10 +56,33 @@ deviceClasses:
   # Set to false while another release owns gpu.nvidia.com and mig.nvidia.com.
   create: true
 
+crd:
+  # Set to false if the CRD of GPU objects is installed in another way, or is not wanted.
+  create: true
+
 admissionPolicy:
   create: true
   # Reject a mistaken GpuConfig or MigDeviceConfig at kubectl apply, in the whole cluster.
   checkClaimConfig: false
+
+userRoles:
+  # ClusterRoles for people who view and who operate GPUs. The chart binds them to nobody.
+  create: true
+
+# These two need the Prometheus Operator.
+podMonitor:
+  create: false
+  labels: {}
+prometheusRule:
+  create: false
+  labels: {}
+  # Where your copy of the runbook is.
+  runbookURL: docs/runbook.md
+
+grafanaDashboard:
+  create: false
+  labels:
+    grafana_dashboard: "1"
 
 resourceQuota:
   # GKE refuses critical pods in a namespace that has no quota for them; auto creates one there.

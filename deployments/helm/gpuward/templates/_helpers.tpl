@@ -34,6 +34,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
+{{/* Takes a list of the root and further labels, which win. */}}
+{{- define "gpuward.labelsWith" -}}
+{{- $labels := include "gpuward.labels" (first .) | fromYaml -}}
+{{- range $key, $value := last . }}{{ $_ := set $labels $key (toString $value) }}{{ end -}}
+{{ toYaml $labels }}
+{{- end }}
+
 {{/* A repository that already ends in a tag or a digest is taken whole. */}}
 {{- define "gpuward.image" -}}
 {{- $repository := required "image.repository is required: push the result of `make image` and name it here" .Values.image.repository -}}
@@ -85,6 +92,10 @@ The plugin's settings, as a list of variables. They are not arguments so that a 
   "RECOVERY_DELAY" $health.recoveryDelay
   "DYNAMIC_MIG" .Values.dynamicMIG
   "CONSUMABLE_SHARES" .Values.consumableShares
+  "NODE_CONDITION" .Values.remediation.nodeCondition
+  "DELETE_REFUSED_PODS" .Values.remediation.deleteRefusedPods
+  "DELETE_REFUSED_PODS_AFTER" .Values.remediation.deleteRefusedPodsAfter
+  "EVICT_ON_FATAL_FAULT" .Values.remediation.evictOnFatalFault
   "FEATURE_GATES" (join "," $gates)
   "LOG_VERBOSITY" .Values.logVerbosity
   "HEALTHCHECK_PORT" $plugin.containers.gpus.healthcheckPort

@@ -16,7 +16,7 @@ metadata:
   name: {{ include "gpuward.fullname" . }}
   labels: {{- include "gpuward.labels" . | nindent 4 }}
 rules:
-  # The Node owns its slices.
+  # The Node owns its slices and its GPU objects.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
@@ -24,10 +24,29 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list]
-  # The admission policy narrows the writes to the plugin's own node and driver.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  # The admission policies narrow the writes below to the plugin's own node.
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [list, watch, create, update, delete]
+  - apiGroups: [gpuward.dev]
+    resources: [gpus]
+    verbs: [list, watch, create, update, delete]
+  - apiGroups: [gpuward.dev]
+    resources: [gpus/status]
+    verbs: [update]
+  {{- if .Values.remediation.nodeCondition }}
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- end }}
+  {{- if .Values.remediation.deleteRefusedPods }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, delete]
+  {{- end }}
   {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]
