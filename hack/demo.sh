@@ -40,7 +40,7 @@ finish() {
   fi
   rm -f "$dir.tar"
   printf '\nThe cluster is still up:\n\n'
-  printf '  hack/cluster.sh exec %q kubectl get resourceslices,resourceclaims,pods\n' "$dir"
+  printf '  hack/cluster.sh exec %q kubectl get gpus,resourceslices,resourceclaims,pods\n' "$dir"
   printf '  hack/cluster.sh exec %q bin/gpusim --root %q xid 5 79\n' "$dir" "$simulator"
   printf '  hack/demo.sh down %q\n' "$dir"
 }
@@ -60,11 +60,13 @@ start_as_process() {
   start_simulator "$simulator"
   heading "Start gpuward"
   tell "Without root there is no kubelet: gpuward runs as a plain process, and pods are scheduled but do not run."
-  inside helm template "$chart" --values hack/demo/values.yaml --show-only templates/deviceclasses.yaml | inside kubectl create --filename -
+  inside helm template "$chart" --values hack/demo/values.yaml --show-only templates/deviceclasses.yaml --show-only templates/crd.yaml |
+    inside kubectl create --filename -
+  inside kubectl wait crd/gpus.gpuward.dev --for=condition=Established >/dev/null
   mkdir "$dir"/{cdi,registry,plugins}
-  export KUBELET_PLUGINS_DIRECTORY_PATH=$dir/plugins
   spawn gpuward gpuward run --node-name=node1 --kubeconfig="$dir/kubeconfig" --cdi-root="$dir/cdi" \
-    --kubelet-registrar-directory-path="$dir/registry" --{nvidia,container}-driver-root="$simulator" \
+    --kubelet-registrar-directory-path="$dir/registry" --kubelet-plugins-directory-path="$dir/plugins" \
+    --{nvidia,container}-driver-root="$simulator" \
     --sysfs-root="$simulator/sys" --procfs-root="$simulator/proc" --kmsg-path="$simulator/dev/kmsg"
 }
 
@@ -93,9 +95,9 @@ export K8S
 dir=$(mktemp -d -t gpuward-demo.XXXX) owner=()
 $keep || owner=(--owner $$)
 if ((EUID == 0)); then
-  kubelet=true simulator=/run/gpusim gpuward=(kubectl --namespace gpuward exec daemonset/gpuward-kubelet-plugin -- gpuward)
+  kubelet=true simulator=/run/gpusim
 else
-  kubelet=false simulator=$dir/machine gpuward=(gpuward)
+  kubelet=false simulator=$dir/machine
 fi
 trap finish EXIT
 

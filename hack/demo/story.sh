@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154 # demo.sh sets dir, kubelet, simulator and gpuward.
+# shellcheck shell=bash disable=SC2154 # demo.sh sets dir, kubelet and simulator.
 # What the demo shows. Nothing is said to have happened before it has been checked.
 
 heading() { printf '\n== %s\n' "$*"; }
@@ -136,6 +136,8 @@ broken_gpu_gets_no_work() {
     confirm "it is tainted" prints '*gpu.nvidia.com/xid=79:NoSchedule*' devices
   fi
   show_devices
+  confirm "its GPU object gives the cause and the remedy" prints 'Unhealthy XID 79*' field "gpu/node1.$broken" '{.status.health} {.status.cause}'
+  show kubectl get gpus
   if $kubelet; then
     show kubectl create configmap input
     confirm "Prepare refuses the claim, and the pod's events say why:" prints "*$broken*XID 79*" refusal_of unlucky
@@ -160,11 +162,14 @@ repaired_gpu_returns() {
     confirm "the status of the pod on it shows the fault:" prints 'Unhealthy: *XID 95*' pod_health one-gpu
     tell "  $(pod_health one-gpu)"
   fi
+  confirm "both faults are on record" prints '*6 healthy, 2 unhealthy*' inside kubectl gpuward status
+  show kubectl gpuward status
+  show kubectl gpuward describe "node1/$first"
   remove one-gpu
   tell "A GPU cannot be reset while a monitor has it open, so gpuward lets go first."
-  show "${gpuward[@]}" maintenance start "$first"
+  show kubectl gpuward maintenance start "node1/$first"
   simulate reset "$first"
-  show "${gpuward[@]}" maintenance end "$first"
+  show kubectl gpuward maintenance end "node1/$first"
   confirm "$first is on offer again; $broken still waits for a reboot" offers_all_but "$broken"
-  show_devices
+  show kubectl gpuward inventory
 }

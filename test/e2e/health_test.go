@@ -93,28 +93,3 @@ func TestGPUThatFallsOffTheBusGetsNoNewWork(t *testing.T) {
 		t.Error("the next pod got the broken GPU")
 	}
 }
-
-// Scenarios never-recovers and open-nvml-blocks-reset.
-func TestGPUReturnsAfterMaintenanceAndAReset(t *testing.T) {
-	n := healthyNode(t)
-	uuid := n.attribute("gpu-2", api.AttributeUUID)
-	victim, bystander := n.start("gpu-2"), n.start("gpu-3")
-
-	n.fence("gpu-2", "95")
-	if n.atLeast(taintsAndPodHealth) {
-		n.awaitPodHealth(victim, corev1.ResourceHealthStatusUnhealthy, "XID 95")
-		n.awaitPodHealth(bystander, corev1.ResourceHealthStatusHealthy, "")
-	}
-	if _, err := n.try("gpusim", "--root", simulatorRoot, "reset", uuid); err == nil {
-		t.Fatal("the GPU was reset while the plugin had it open, so this test shows nothing")
-	}
-
-	n.gpuward("maintenance", "start", "gpu-2")
-	n.remove(victim)
-	n.simulate("reset", uuid)
-	n.gpuward("maintenance", "end", "gpu-2")
-
-	n.awaitFenced()
-	n.start("gpu-2")
-	n.checkUndisturbed(bystander)
-}

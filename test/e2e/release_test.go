@@ -10,10 +10,10 @@ import (
 	"testing"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
+	corev1 "k8s.io/api/core/v1"
 	resourcev1 "k8s.io/api/resource/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/kubernetes"
 	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
 	"k8s.io/client-go/rest"
 
@@ -58,24 +58,25 @@ func TestUpgradeAndRollbackKeepPodsAndFences(t *testing.T) {
 	n.must(absent(spec))
 }
 
-// slicesAs returns a client with a token of the plugin's ServiceAccount, bound to the object if there is one.
-func (n *node) slicesAs(object *authenticationv1.BoundObjectReference) resourceclient.ResourceSliceInterface {
+// asPlugin returns a config with a token of the plugin's ServiceAccount, bound to the pod if there is one.
+func (n *node) asPlugin(pod *corev1.Pod) *rest.Config {
 	n.Helper()
-	request := &authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{BoundObjectRef: object}}
+	request := &authenticationv1.TokenRequest{}
+	if pod != nil {
+		request.Spec.BoundObjectRef = &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: pod.Name, UID: pod.UID}
+	}
 	request, err := n.client.CoreV1().ServiceAccounts(release).CreateToken(n.ctx, release, request, metav1.CreateOptions{})
 	n.must(err)
 	config := rest.AnonymousClientConfig(n.config)
 	config.BearerToken = request.Status.Token
-	client, err := kubernetes.NewForConfig(config)
-	n.must(err)
-	return client.ResourceV1().ResourceSlices()
+	return config
 }
 
 // Scenario chart-installs-nothing-runs.
 func TestPluginsTokenWritesOnlyItsOwnSlices(t *testing.T) {
 	n := healthyNode(t)
-	plugin := n.awaitPlugin()
-	asPlugin := n.slicesAs(&authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: plugin.Name, UID: plugin.UID})
+	asPlugin := resourceclient.NewForConfigOrDie(n.asPlugin(n.awaitPlugin())).ResourceSlices()
+	asNoPod := resourceclient.NewForConfigOrDie(n.asPlugin(nil)).ResourceSlices()
 	slice := func(driver, node, pool string) *resourcev1.ResourceSlice {
 		spec := resourcev1.ResourceSliceSpec{Driver: driver, NodeName: &node, Pool: resourcev1.ResourcePool{Name: pool, ResourceSliceCount: 1}}
 		if node == "" {
@@ -105,7 +106,7 @@ func TestPluginsTokenWritesOnlyItsOwnSlices(t *testing.T) {
 		{"create for all nodes", create(asPlugin, slice(api.DriverName, "", nodeName)), "of that node"},
 		{"create for another driver", create(asPlugin, slice("nic.example.com", nodeName, nodeName)), "of driver"},
 		{"create in another pool", create(asPlugin, slice(api.DriverName, nodeName, "node2")), "only the pool"},
-		{"create with no pod's token", create(n.slicesAs(nil), slice(api.DriverName, nodeName, nodeName)), "token of a pod"},
+		{"create with no pod's token", create(asNoPod, slice(api.DriverName, nodeName, nodeName)), "token of a pod"},
 		{"update another node's", updateErr, "of that node"},
 		{"delete another node's", asPlugin.Delete(n.ctx, other.Name, metav1.DeleteOptions{}), "of that node"},
 	} {
