@@ -2,6 +2,7 @@ package integration
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -76,13 +77,11 @@ func newChaos(t *testing.T, random *rand.Rand) *chaos {
 	const gpus, furtherClaims = 4, 8
 	c := &chaos{t: t, rand: random, tally: map[string]int{}}
 	c.node = suite.NewNode(t, sim.Config{GPUs: gpus, RecoveryLag: -1, EnumerateAtInit: random.IntN(2) == 0})
-	for name, value := range map[string]string{
+	maps.Copy(c.node.Env, map[string]string{
 		"PROBE_INTERVAL": "200ms", "SWEEP_DELAY": "500ms", "RESYNC_INTERVAL": "1s", "KUBE_API_QPS": "10000",
 		// The first would double to an hour, and the others would take an overloaded machine for a fault.
 		"RECOVERY_DELAY": "0s", "HANG_TIMEOUT": "10m", "DRIVER_GRACE_PERIOD": "10m",
-	} {
-		c.node.Env[name] = value
-	}
+	})
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Logf("the last steps:\n%s", strings.Join(c.history, "\n"))
