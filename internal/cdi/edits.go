@@ -152,27 +152,3 @@ func hasNode(edits specs.ContainerEdits, path string) bool {
 func missingNode(root gpu.Root, path string) error {
 	return fmt.Errorf("the host has no device node %s: run nvidia-smi on the node to create it", filepath.Join(root.Devices.Host, path))
 }
-
-// capabilityNodes returns the two device nodes that give access to a MIG device.
-func (s *Specs) capabilityNodes(root gpu.Root, parentMinor int, scope gpu.Scope) ([]*specs.DeviceNode, error) {
-	table := filepath.Join(s.config.Procfs, "driver/nvidia-caps/mig-minors")
-	content, err := os.ReadFile(table)
-	if err != nil {
-		return nil, fmt.Errorf("read the MIG capabilities: %w", err)
-	}
-	gi := fmt.Sprintf("gpu%d/gi%d", parentMinor, scope.GI)
-	var nodes []*specs.DeviceNode
-	for _, capability := range []string{gi + "/access", fmt.Sprintf("%s/ci%d/access", gi, scope.CI)} {
-		_, rest, found := strings.Cut("\n"+string(content), "\n"+capability+" ")
-		if !found {
-			return nil, fmt.Errorf("%s does not list %s", table, capability)
-		}
-		minor, _, _ := strings.Cut(rest, "\n")
-		path := "/dev/nvidia-caps/nvidia-cap" + strings.TrimSpace(minor)
-		if info, err := os.Stat(filepath.Join(root.Devices.Local, path)); err != nil || info.Mode()&fs.ModeCharDevice == 0 {
-			return nil, missingNode(root, path)
-		}
-		nodes = append(nodes, &specs.DeviceNode{Path: path, HostPath: filepath.Join(root.Devices.Host, path)})
-	}
-	return nodes, nil
-}

@@ -43,6 +43,9 @@ type ClaimDevice struct {
 	Created bool `json:"created,omitempty"`
 }
 
+// UnknownTimeSlice is a time slice that NVIDIA's plugin has set, until the claim's config is read.
+const UnknownTimeSlice = -1
+
 var uidPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$`)
 
 // ValidUID reports whether uid is safe as a part of file names and CDI IDs.

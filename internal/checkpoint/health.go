@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"encoding/json"
+	"os"
 	"time"
 
 	"github.com/gpuward/gpuward/internal/atomicfile"
@@ -87,6 +88,12 @@ type Fault struct {
 
 // LoadHealth reads the health file.
 func (d Dir) LoadHealth() (Health, error) { return load[Health](d.Path("health.json")) }
+
+// HasHealth reports whether there is a health file.
+func (d Dir) HasHealth() bool {
+	_, err := os.Lstat(d.Path("health.json"))
+	return err == nil
+}
 
 // SaveHealth writes the health file so that it survives a kill. It does not wait for the disk,
 // since a verdict waits for it, and GPUs are judged afresh after power loss anyway.

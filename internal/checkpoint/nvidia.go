@@ -100,7 +100,7 @@ func (d Dir) LoadNVIDIA(bootID string, cdiID func(uid, device string) string) (c
 		claims = append(claims, claim)
 	}
 	if refusals != nil {
-		return nil, true, fmt.Errorf("cannot take over from NVIDIA's plugin: %s. Run NVIDIA's plugin on this node until the pods of these claims have ended, or drain the node",
+		return nil, true, fmt.Errorf("cannot take over from NVIDIA's plugin: %s. Run NVIDIA's plugin on this node until the pods of these claims have ended, or drain and reboot the node",
 			strings.Join(refusals, "; "))
 	}
 	return claims, true, nil
@@ -113,11 +113,8 @@ func (c nvidiaClaim) adopt(uid string, cdiID func(uid, device string) string) (c
 		return claim, "has an invalid UID"
 	}
 	for _, group := range c.PreparedDevices {
-		switch config := group.ConfigState; {
-		case config.MPSApplied || config.MPSControlDaemonID != "":
+		if group.ConfigState.MPSApplied || group.ConfigState.MPSControlDaemonID != "" {
 			return claim, "uses MPS"
-		case config.TimeSliceApplied:
-			return claim, "uses time-slicing"
 		}
 		for _, prepared := range group.Devices {
 			var device *nvidiaDevice
@@ -137,11 +134,13 @@ func (c nvidiaClaim) adopt(uid string, cdiID func(uid, device string) string) (c
 				return claim, fmt.Sprintf("has the CDI IDs %q of another release", device.Device.CDIDeviceIDs)
 			}
 			uses := slices.DeleteFunc(slices.Clone(results), func(r nvidiaResult) bool { return r.Driver != api.DriverName || r.Device != name })
-			if slices.ContainsFunc(uses, func(r nvidiaResult) bool { return r.ShareID != "" }) {
-				return claim, "uses consumable shares"
+			adopted := ClaimDevice{Name: name, UUID: uuid}
+			adopted.Shared = slices.ContainsFunc(uses, func(r nvidiaResult) bool { return r.ShareID != "" })
+			adopted.AdminAccess = len(uses) > 0 && !slices.ContainsFunc(uses, func(r nvidiaResult) bool { return !r.AdminAccess })
+			if group.ConfigState.TimeSliceApplied && prepared.GPU != nil && !adopted.AdminAccess {
+				adopted.TimeSlice = UnknownTimeSlice
 			}
-			onlyAdmin := len(uses) > 0 && !slices.ContainsFunc(uses, func(r nvidiaResult) bool { return !r.AdminAccess })
-			claim.Devices = append(claim.Devices, ClaimDevice{Name: name, UUID: uuid, AdminAccess: onlyAdmin})
+			claim.Devices = append(claim.Devices, adopted)
 		}
 	}
 	return claim, ""

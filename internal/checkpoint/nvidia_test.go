@@ -12,8 +12,11 @@ func TestNVIDIAsClaimsAreAdoptedOrRefusedByName(t *testing.T) {
 		"status":{"allocation":{"devices":{"results":[{"driver":"gpu.nvidia.com","device":"gpu-3"}]}}},
 		"preparedDevices":[{"configState":{},"devices":[
 			{"mig":null,"gpu":{"info":{"uuid":"GPU-a"},"device":{"DeviceName":"gpu-3","CDIDeviceIDs":["c1-gpu-3"]}}}]}]}}}}`
+	with := func(device ClaimDevice) []Claim {
+		return []Claim{{UID: "c1", BootID: "boot-1", Adopted: true, Devices: []ClaimDevice{device}}}
+	}
 	adopted := func(uuid string, admin bool) []Claim {
-		return []Claim{{UID: "c1", BootID: "boot-1", Adopted: true, Devices: []ClaimDevice{{Name: "gpu-3", UUID: uuid, AdminAccess: admin}}}}
+		return with(ClaimDevice{Name: "gpu-3", UUID: uuid, AdminAccess: admin})
 	}
 	for _, c := range []struct {
 		name, from, to string
@@ -31,7 +34,8 @@ func TestNVIDIAsClaimsAreAdoptedOrRefusedByName(t *testing.T) {
 		{name: "half prepared", from: "PrepareCompleted", to: "PrepareStarted"},
 		{name: "MPS", from: `"configState":{`, to: `"configState":{"mpsControlDaemonID":"x"`, wantErr: `"c1" uses MPS`},
 		{name: "VFIO", from: `"gpu":{`, to: `"vfio":{`, wantErr: `"c1" uses VFIO`},
-		{name: "shares", from: `"device":"gpu-3"`, to: `"device":"gpu-3","shareID":"s"`, wantErr: `"c1" uses consumable shares`},
+		{name: "shares", from: `"device":"gpu-3"`, to: `"device":"gpu-3","shareID":"s"`, want: with(ClaimDevice{Name: "gpu-3", UUID: "GPU-a", Shared: true})},
+		{name: "time-slicing", from: `"configState":{`, to: `"configState":{"timeSliceApplied":true`, want: with(ClaimDevice{Name: "gpu-3", UUID: "GPU-a", TimeSlice: UnknownTimeSlice})},
 		{name: "a new kind", from: `"gpu":{`, to: `"npu":{`, wantErr: "unknown kind"},
 		{name: "other CDI IDs", from: `"c1-gpu-3"`, to: `"device=gpu-3"`, wantErr: "device=gpu-3"},
 		{name: "a path as UID", from: `"c1":`, to: `"../c1":`, wantErr: "invalid UID"},

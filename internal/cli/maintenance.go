@@ -47,7 +47,7 @@ a PCI address.`,
   gpuward maintenance end`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) > 0 {
-				return fmt.Errorf("%q is not a maintenance command: use start, end or status, then the GPUs", args[0])
+				return fmt.Errorf("%q is not a maintenance command: use start, end, forget or status, then the GPUs", args[0])
 			}
 			return nil
 		},
@@ -70,6 +70,13 @@ Older drivers leave no trace of a reset, so this is taken as your word that thos
 once they pass a probe, their faults that need a reset are cleared.`,
 			Example: "  gpuward maintenance end gpu-3",
 			RunE:    send(control.End),
+		},
+		&cobra.Command{
+			Use:     "forget GPU...",
+			Short:   "Stop reporting as missing a GPU that was taken out for good",
+			Example: "  gpuward maintenance forget gpu-3",
+			Args:    cobra.MinimumNArgs(1),
+			RunE:    send(control.Forget),
 		},
 		&cobra.Command{
 			Use:     "status",

@@ -23,6 +23,7 @@ const SocketName = "ctl.sock"
 type Maintainer interface {
 	StartMaintenance(ctx context.Context, gpus []string, duration time.Duration) error
 	EndMaintenance(ctx context.Context, gpus []string) error
+	Forget(ctx context.Context, gpus []string) error
 }
 
 // Verb is what a [Request] asks for.
@@ -32,6 +33,7 @@ type Verb string
 const (
 	Start  Verb = "start"
 	End    Verb = "end"
+	Forget Verb = "forget"
 	Status Verb = "status"
 )
 
@@ -91,6 +93,8 @@ func Serve(ctx context.Context, listener net.Listener, maintainer Maintainer, de
 			err = maintainer.StartMaintenance(ctx, request.GPUs, request.Duration)
 		case End:
 			err = maintainer.EndMaintenance(ctx, request.GPUs)
+		case Forget:
+			err = maintainer.Forget(ctx, request.GPUs)
 		case Status:
 		default:
 			err = fmt.Errorf("this plugin does not know the command %q", request.Verb)

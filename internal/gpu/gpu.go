@@ -71,6 +71,8 @@ type GPU struct {
 	Instances []Instance
 	// Placements are the MIG devices that an empty GPU has room for. They have no UUID and no IDs.
 	Placements []Instance
+	// Bare are the placements that a GPU instance takes up without being among the Instances.
+	Bare []Instance
 }
 
 // Instance describes one MIG device: a compute instance inside a GPU instance.

@@ -35,14 +35,27 @@ type Reading struct {
 	Slowdown      Flag
 }
 
+// Depth is how closely an NVML session looks at its GPUs.
+type Depth int
+
+// Each depth includes those before it.
+const (
+	// Inventory is what it takes to serve claims.
+	Inventory Depth = iota
+	// Readings makes probes read the GPUs' health.
+	Readings
+	// Events also registers for events.
+	Events
+)
+
 // Probe is everything that one probe of a GPU finds.
 type Probe struct {
 	Reading Reading
 	Usage   Usage
 	// Unwatched says why the GPU's events do not arrive, or is empty.
 	Unwatched string
-	// LayoutChanged is set if the MIG layout differs from the GPU's last description.
-	LayoutChanged bool
+	// Outdated is set if the GPU's last description has a gap, or another MIG layout.
+	Outdated bool
 }
 
 // Usage tells where a GPU runs processes. The zero value knows nothing.

@@ -1,6 +1,7 @@
 package hardware
 
 import (
+	"cmp"
 	"fmt"
 
 	nvlib "github.com/NVIDIA/go-nvlib/pkg/nvlib/device"
@@ -38,22 +39,15 @@ func (s *Session) Describe(index int) (gpu.GPU, error) {
 	memory, _ := try(q, "nvmlDeviceGetMemoryInfo", handle.GetMemoryInfo)
 	g.MemoryBytes = memory.Total
 
-	id := &identity{handle: handle, uuid: g.UUID}
+	id, earlier := &identity{handle: handle, uuid: g.UUID}, cmp.Or(c.identity.Load(), &identity{})
 	var known bool
 	if id.mig, known = migMode(q, handle); !known {
-		earlier := c.identity.Load()
-		id.mig = earlier != nil && earlier.mig
+		id.mig = earlier.mig
 	}
 	if g.MIG = id.mig; g.MIG {
-		for _, mig := range migDevices(q, handle) {
-			if instance, ok := describeInstance(q, lib, handle, mig); ok {
-				g.Instances = append(g.Instances, instance)
-				id.instances = append(id.instances, instance.UUID)
-			}
-		}
-		g.Placements = placements(q, lib, handle, g.MemoryBytes)
+		describeLayout(q, lib, &g, id, earlier)
 	}
-	if q.err == nil {
+	if id.incomplete = q.unsure > 0; q.err == nil {
 		c.identity.Store(id)
 	}
 	return g, q.err

@@ -17,6 +17,8 @@ const (
 	// minPause and maxPause bound the pause after a wait that fails or returns at once.
 	minPause = 50 * time.Millisecond
 	maxPause = 5 * time.Second
+	// maxBurst is how many events are read without a pause, in case they never end.
+	maxBurst = 1000
 	// spoiledRetry keeps a GPU whose registration spoils the set from doing so at every probe.
 	spoiledRetry = time.Minute
 )
@@ -80,7 +82,10 @@ func (p *eventPump) post(event gpu.Event) {
 
 func (p *eventPump) run() {
 	pause := minPause
-	for {
+	for waits := 1; ; waits++ {
+		if waits%maxBurst == 0 {
+			time.Sleep(minPause)
+		}
 		set := p.set.Load()
 		switch {
 		case set == nil || set.spoiled.Load():
@@ -117,22 +122,27 @@ func (p *eventPump) wait(set *eventSet) bool {
 func (p *eventPump) replaceSet(old *eventSet) {
 	created := p.createSet()
 	if old != nil {
-		for old.used.Load() {
+		for n := 0; n < maxBurst && old.used.Load(); n++ {
 			data, ret := old.Wait(0)
 			if ret != nvml.SUCCESS {
 				break
 			}
 			p.post(p.convert(data))
 		}
-		go func() {
-			old.mu.Lock()
-			defer old.mu.Unlock()
-			_ = p.session.query(&card{}).call("nvmlEventSetFree", old.Free) // At worst the set lasts as long as the worker.
-		}()
+		// nvml.h does not promise that a new set is another one.
+		if !created || p.set.Load().EventSet != old.EventSet {
+			go old.free(p.session)
+		}
 	}
 	if created || old != nil {
 		p.post(gpu.Event{})
 	}
+}
+
+func (set *eventSet) free(s *Session) {
+	set.mu.Lock()
+	defer set.mu.Unlock()
+	_ = s.query(&card{}).call("nvmlEventSetFree", set.Free) // At worst the set lasts as long as the worker.
 }
 
 func (p *eventPump) createSet() bool {

@@ -39,13 +39,40 @@ func migDevices(q *query, parent nvml.Device) []migDevice {
 	return devices
 }
 
+// describeLayout fills in the MIG layout of g, and what id needs to notice a change of it.
+func describeLayout(q *query, lib nvlib.Interface, g *gpu.GPU, id, earlier *identity) {
+	// A failed query must not take a device away, nor give its counters back while a claim has it.
+	unsure := q.unsure
+	for _, mig := range migDevices(q, id.handle) {
+		if instance, ok := describeInstance(q, lib, id.handle, mig); ok {
+			id.instances = append(id.instances, instance)
+		}
+	}
+	if q.unsure > unsure && len(earlier.instances) > len(id.instances) {
+		id.instances = earlier.instances
+	}
+	id.profiles = profiles(q, id.handle)
+	id.placements = placements(q, lib, id.handle, id.profiles, g.MemoryBytes)
+	if q.unsure > 0 && len(earlier.placements) > len(id.placements) {
+		id.profiles, id.placements = earlier.profiles, earlier.placements
+	}
+	id.occupied = occupied(q, id)
+	g.Instances, g.Placements = id.instances, id.placements
+	for _, p := range g.Placements {
+		if slices.Contains(id.occupied, placeOf(p)) && !slices.ContainsFunc(g.Instances, func(i gpu.Instance) bool { return placeOf(i) == placeOf(p) }) {
+			g.Bare = append(g.Bare, p)
+		}
+	}
+}
+
 // layoutChanged also reports an instance that could not be described, so that it is tried again.
 func layoutChanged(q *query, id *identity) bool {
 	enabled, known := migMode(q, id.handle)
 	if !known || !enabled || !id.mig {
 		return known && enabled != id.mig
 	}
-	return !slices.EqualFunc(migDevices(q, id.handle), id.instances, func(d migDevice, uuid string) bool { return d.uuid == uuid })
+	return !slices.Equal(occupied(q, id), id.occupied) ||
+		!slices.EqualFunc(migDevices(q, id.handle), id.instances, func(d migDevice, i gpu.Instance) bool { return d.uuid == i.UUID })
 }
 
 func describeInstance(q *query, lib nvlib.Interface, parent nvml.Device, mig migDevice) (gpu.Instance, bool) {

@@ -22,9 +22,9 @@ func profiles(q *query, device nvml.Device) []*nvml.GpuInstanceProfileInfo {
 }
 
 // placements returns each MIG device whose compute instance would fill its GPU instance.
-func placements(q *query, lib nvlib.Interface, device nvml.Device, memoryBytes uint64) []gpu.Instance {
+func placements(q *query, lib nvlib.Interface, device nvml.Device, infos []*nvml.GpuInstanceProfileInfo, memoryBytes uint64) []gpu.Instance {
 	var all []gpu.Instance
-	for i, info := range profiles(q, device) {
+	for i, info := range infos {
 		if info == nil || memoryBytes == 0 {
 			continue
 		}
@@ -51,6 +51,28 @@ func placements(q *query, lib nvlib.Interface, device nvml.Device, memoryBytes u
 		}
 	}
 	return all
+}
+
+// place identifies a placement.
+type place struct{ profileID, start int }
+
+func placeOf(i gpu.Instance) place { return place{i.ProfileID, i.Scope.Start} }
+
+// occupied returns where the GPU has GPU instances, with or without a compute instance in them.
+func occupied(q *query, id *identity) []place {
+	var places []place
+	for _, profile := range id.profiles {
+		if profile == nil {
+			continue
+		}
+		instances, _ := try(q, "nvmlDeviceGetGpuInstances", func() ([]nvml.GpuInstance, nvml.Return) { return id.handle.GetGpuInstances(profile) })
+		for _, instance := range instances {
+			if info, ok := try(q, "nvmlGpuInstanceGetInfo", instance.GetInfo); ok {
+				places = append(places, place{int(info.ProfileId), int(info.Placement.Start)})
+			}
+		}
+	}
+	return places
 }
 
 func filledProfileName(lib nvlib.Interface, profile int, memoryMiB, gpuMemoryBytes uint64) string {

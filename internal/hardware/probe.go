@@ -18,16 +18,17 @@ func (s *Session) Probe(index int) (gpu.Probe, error) {
 	var probe gpu.Probe
 	if s.events != nil {
 		probe.Unwatched = s.events.watch(q, id.handle)
+	}
+	q.unsure = 0
+	if s.depth > gpu.Inventory {
 		probe.Reading = read(q, id.handle)
 	}
 	probe.Usage = usage(q, id)
-	probe.LayoutChanged = layoutChanged(q, id)
-	if probe.Usage.Known || probe.Reading != (gpu.Reading{}) {
-		q.card.informative = true
-	} else if q.card.informative && q.err == nil {
-		// NVML can give the UUID from memory after the process has lost its access to the GPU.
+	if q.err == nil && q.unsure > 0 && s.depth > gpu.Inventory && !probe.Usage.Known && probe.Reading == (gpu.Reading{}) {
+		// NVML can give the UUID from memory, so that answer alone is no evidence.
 		return probe, q.lastFailure
 	}
+	probe.Outdated = id.incomplete || layoutChanged(q, id)
 	return probe, q.err
 }
 

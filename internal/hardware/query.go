@@ -2,6 +2,7 @@ package hardware
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -16,6 +17,8 @@ type query struct {
 	err     error
 	// lastFailure is the last error that did not end the query.
 	lastFailure error
+	// unsure counts the calls that failed, but not to say that the GPU has no such thing.
+	unsure int
 }
 
 func (s *Session) query(c *card) *query {
@@ -34,6 +37,9 @@ func (q *query) call(symbol string, f func() nvml.Return) nvml.Return {
 		q.err = failure(symbol, ret)
 	} else if ret != nvml.SUCCESS {
 		q.lastFailure = failure(symbol, ret)
+		if ret != nvml.ERROR_NOT_SUPPORTED && ret != nvml.ERROR_FUNCTION_NOT_FOUND && ret != nvml.ERROR_INVALID_ARGUMENT && ret != nvml.ERROR_NOT_FOUND {
+			q.unsure++
+		}
 	}
 	return ret
 }
@@ -60,14 +66,19 @@ func try[T any](q *query, symbol string, f func() (T, nvml.Return)) (T, bool) {
 	return value, true
 }
 
-// tryText is [try] for go-nvlib's getters, which keep no return code.
+// tryText is [try] for go-nvlib's getters, which keep only the text of a return code.
 func tryText(q *query, symbol string, f func() (string, error)) string {
 	text, _ := try(q, symbol, func() (string, nvml.Return) {
 		text, err := f()
-		if err != nil {
-			return "", nvml.ERROR_UNKNOWN
+		if err == nil {
+			return text, nvml.SUCCESS
 		}
-		return text, nvml.SUCCESS
+		for _, ret := range []nvml.Return{nvml.ERROR_UNKNOWN, nvml.ERROR_TIMEOUT, nvml.ERROR_NO_PERMISSION, nvml.ERROR_GPU_IS_LOST} {
+			if strings.HasSuffix(err.Error(), ret.Error()) {
+				return "", ret
+			}
+		}
+		return "", nvml.ERROR_NOT_SUPPORTED
 	})
 	return text
 }

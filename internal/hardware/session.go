@@ -23,7 +23,8 @@ import (
 type Session struct {
 	nvml    nvml.Interface
 	symbols *dl.DynamicLibrary
-	// events is nil unless health is monitored.
+	depth   gpu.Depth
+	// events is nil unless the depth asks for them.
 	events *eventPump
 
 	// mu guards cards against the overlapping calls for different GPUs.
@@ -38,9 +39,6 @@ type card struct {
 	// identity is read by the event pump.
 	identity atomic.Pointer[identity]
 
-	// informative is set once a probe has read more than the UUID.
-	informative bool
-
 	watched   *eventSet
 	unwatched string
 	// retryWatch is when registration may be tried again, after it spoiled an event set.
@@ -48,19 +46,23 @@ type card struct {
 }
 
 type identity struct {
-	handle nvml.Device
-	uuid   string
-	mig    bool
-	// instances has the UUIDs of the MIG devices.
-	instances []string
+	handle    nvml.Device
+	uuid      string
+	mig       bool
+	instances []gpu.Instance
+	// profiles, placements and occupied are as the functions of those names returned them.
+	profiles   []*nvml.GpuInstanceProfileInfo
+	placements []gpu.Instance
+	occupied   []place
+	// incomplete is set if a query failed that may work next time.
+	incomplete bool
 }
 
 // NewSession returns a Session that has not loaded NVML yet.
 func NewSession() *Session { return &Session{cards: map[int]*card{}} }
 
-// Open loads NVML from root, and returns the driver and the number of GPUs. Without health, the
-// session reads only what it needs to serve claims.
-func (s *Session) Open(root gpu.Root, health bool) (gpu.Driver, int, error) {
+// Open loads NVML from root, and returns the driver and the number of GPUs.
+func (s *Session) Open(root gpu.Root, depth gpu.Depth) (gpu.Driver, int, error) {
 	q := s.query(s.card(gpu.NoIndex))
 	s.symbols = dl.New(root.Library, dl.RTLD_LAZY|dl.RTLD_GLOBAL)
 	if err := s.symbols.Open(); err != nil {
@@ -78,7 +80,7 @@ func (s *Session) Open(root gpu.Root, health bool) (gpu.Driver, int, error) {
 		driver.CUDAVersion = fmt.Sprintf("%d.%d", v/1000, v%1000/10)
 	}
 	count := need(q, "nvmlDeviceGetCount", s.nvml.DeviceGetCount)
-	if q.err == nil && health {
+	if s.depth = depth; q.err == nil && depth == gpu.Events {
 		s.events = newEventPump(s)
 		go s.events.run()
 	}

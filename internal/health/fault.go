@@ -31,7 +31,7 @@ type Fault struct {
 
 	// Raised says that the driver asked for a recovery action, whose end is then evidence.
 	Raised bool
-	// Vanished says that the GPU was seen to be gone, so that an answer from it is evidence.
+	// Vanished says that the GPU was seen to be gone or to refuse calls, so that an answer from it is evidence.
 	Vanished bool
 	// Repaired says that the node was rebooted, or the GPU reset, since the fault was last seen.
 	Repaired bool

@@ -51,12 +51,12 @@ func (p Policy) Judge(r Record, o Observation) Record {
 		p.xid(&r, o)
 	case KindRecoveryAction:
 		r.action(o, gpu.Action(o.Code))
-	case KindLost, KindMissing:
-		r.raise(o, o.Kind, 0, true)
+	case KindLost, KindMissing, KindResetRequired:
+		symptom := *r.raise(o, o.Kind, 0, true)
 		for i, f := range r.Faults {
-			r.Faults[i].Vanished = f.Vanished || f.Kind == KindXID && f.Code == XIDFallenOffBus
+			r.Faults[i].Vanished = f.Vanished || symptom.endsWith(f)
 		}
-	case KindHung, KindResetRequired, KindDriverGone:
+	case KindHung, KindDriverGone:
 		r.raise(o, o.Kind, 0, true)
 	default:
 		r.raise(o, o.Kind, o.Code, false)
@@ -92,7 +92,6 @@ func (p Policy) xid(r *Record, o Observation) {
 		return
 	}
 	raised := r.standing(Fault.fencingAction)
-	vanished := o.Code == XIDFallenOffBus && r.standing(Fault.Absent)
 	fences := class.fencesAlone(o.Fatal)
 	if class.disputed() && (r.HasAction || raised) {
 		fences = raised
@@ -103,7 +102,7 @@ func (p Policy) xid(r *Record, o Observation) {
 	}
 	f := r.raise(o, KindXID, o.Code, fences)
 	f.Fatal = f.Fatal || o.Fatal
-	f.Raised, f.Vanished = raised, vanished
+	f.Raised, f.Vanished = raised, r.standing(func(symptom Fault) bool { return symptom.endsWith(*f) })
 }
 
 // action records that the driver asks for a.
@@ -121,6 +120,11 @@ func (r *Record) action(o Observation, a gpu.Action) {
 			f.Fences, f.Raised, f.PassingSince = true, true, time.Time{}
 		}
 	}
+}
+
+// endsWith reports whether the end of f, which probes can see, is also the end of the XID.
+func (f Fault) endsWith(xid Fault) bool {
+	return xid.Kind == KindXID && (f.Absent() && xid.Code == XIDFallenOffBus || f.Kind == KindResetRequired && !xid.needsReboot())
 }
 
 func (f Fault) fencingAction() bool { return f.Kind == KindRecoveryAction && f.Fences }

@@ -60,7 +60,7 @@ func SetTimeSlice(ctx context.Context, root gpu.Root, uuid string, level int) er
 }
 
 func findSMI(root gpu.Root) (string, error) {
-	dirs := []string{"usr/bin", "bin", "opt/bin", "usr/sbin", "sbin", "."}
+	dirs := []string{"usr/bin", "bin", "opt/bin", "usr/local/bin", "usr/sbin", "sbin", "."}
 	for _, dir := range dirs {
 		if path, err := securejoin.SecureJoin(root.Files.Local, filepath.Join(dir, "nvidia-smi")); err == nil && exists(path) {
 			return path, nil

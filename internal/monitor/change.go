@@ -3,7 +3,6 @@ package monitor
 import (
 	"cmp"
 	"context"
-	"slices"
 
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/host"
@@ -44,8 +43,8 @@ func (m *Monitor) submit(ctx context.Context, address gpu.Address, change func(c
 	if s == nil {
 		return unchanged(cmp.Or(m.state.Snapshot().NoNVML, "NVML is not open"))
 	}
-	i := slices.IndexFunc(s.lanes, func(l *lane) bool { return l.view().subject.Address == address })
-	if i < 0 || s.lanes[i].view().trouble.Kind != "" {
+	l := s.lane(address)
+	if l == nil || l.view().trouble.Kind != "" {
 		return unchanged("the GPU does not answer NVML")
 	}
 
@@ -53,9 +52,9 @@ func (m *Monitor) submit(ctx context.Context, address gpu.Address, change func(c
 	select {
 	case <-ctx.Done():
 		return unchanged("the GPU is busy with an earlier NVML call")
-	case <-s.lanes[i].stopped:
+	case <-l.stopped:
 		return unchanged("NVML was closed")
-	case s.lanes[i].jobs <- j:
+	case l.jobs <- j:
 	}
 	select {
 	case <-ctx.Done():

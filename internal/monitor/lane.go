@@ -128,7 +128,7 @@ func (l *lane) check(ctx context.Context) (err error) {
 	m.channel.Send(health.Observation{Fact: fact, At: began})
 	m.state.NoteUsage(subject.Address, probe.Usage, began)
 
-	if probe.LayoutChanged {
+	if probe.Outdated {
 		if err := l.describe(ctx); err != nil {
 			return err
 		}
@@ -173,6 +173,12 @@ func (l *lane) offer(ctx context.Context, unwatched string) {
 	m.change(ctx, func(n *state.Node) {
 		if slot := n.Slot(l.card.Address); slot.UUID == l.card.UUID {
 			slot.Card, slot.Unwatched, n.Driver = l.card, unwatched, l.session.driver
+		}
+		for i, other := range n.Slots {
+			// A description from before the driver was reloaded would now name this GPU's device node.
+			if other.Card != nil && other.Card.Minor == l.card.Minor && l.session.lane(other.Address) == nil {
+				n.Slots[i].Card = nil
+			}
 		}
 	})
 }

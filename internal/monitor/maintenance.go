@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/state"
 )
 
@@ -75,6 +77,25 @@ func (m *Monitor) Obey(ctx context.Context, address gpu.Address, orders state.Or
 	if probe {
 		m.prompt(address)
 	}
+}
+
+// Forget stops expecting GPUs that have been taken out of the node for good.
+func (m *Monitor) Forget(ctx context.Context, names []string) error {
+	var refusal error
+	err := m.changeGPUs(ctx, names, func(n *state.Node, named []gpu.Address) {
+		for _, address := range named {
+			slot := n.Slot(address)
+			if slot.OnBus && !slot.OffBus || !slices.ContainsFunc(slot.Health.Faults, health.Fault.Absent) || n.Maintenance.Active() {
+				refusal = fmt.Errorf("%s cannot be forgotten: that is only for a GPU that is gone from the bus, outside maintenance", slot.Label())
+				return
+			}
+		}
+		for _, address := range named {
+			n.Forget(address)
+		}
+		klog.FromContext(ctx).Info("GPUs forgotten", "gpus", names)
+	})
+	return cmp.Or(err, refusal)
 }
 
 // changeGPUs runs f with the GPUs that names mean, unless one of them means none.

@@ -95,7 +95,7 @@ func (s *session) open(ctx context.Context) (count int, err error) {
 		return 0, err
 	}
 	opened, err := patiently(ctx, s, gpu.NoIndex,
-		func() (worker.Opened, error) { return s.worker.Open(ctx, root, m.state.Mode() != state.Off) },
+		func() (worker.Opened, error) { return s.worker.Open(ctx, root, m.depth()) },
 		func(silence health.Fact) {
 			if silence.Kind == health.KindHung {
 				s.end(errInitHung)
@@ -105,6 +105,13 @@ func (s *session) open(ctx context.Context) (count int, err error) {
 		})
 	s.driver = opened.Driver
 	return opened.Count, err
+}
+
+func (m *Monitor) depth() gpu.Depth {
+	if m.state.Mode() == state.Off {
+		return gpu.Inventory
+	}
+	return gpu.Events
 }
 
 // every runs check until it fails, which ends the session.
@@ -150,7 +157,7 @@ func (s *session) scout(ctx context.Context) error {
 	defer cancel()
 	// A scout that fails has nothing to tell.
 	if scout, err := m.launcher.Start(ctx); err == nil {
-		opened, _ := scout.Open(ctx, s.driver.Root, false)
+		opened, _ := scout.Open(ctx, s.driver.Root, min(m.depth(), gpu.Readings))
 		for index := range opened.Count {
 			if g, err := scout.Describe(ctx, index); err == nil && !slices.Contains(answering, g.UUID) {
 				if _, err := scout.Probe(ctx, index); err == nil && !s.answers(g.UUID) {
@@ -205,6 +212,14 @@ func (s *session) blind() bool {
 		view := l.view()
 		return view.waiting || view.trouble.Kind != health.KindBlind
 	})
+}
+
+// lane returns the lane that has identified the GPU at address, or nil.
+func (s *session) lane(address gpu.Address) *lane {
+	if i := slices.IndexFunc(s.lanes, func(l *lane) bool { return l.view().subject.Address == address }); i >= 0 {
+		return s.lanes[i]
+	}
+	return nil
 }
 
 func (s *session) prompt(address gpu.Address) {

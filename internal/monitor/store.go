@@ -1,12 +1,14 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"reflect"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -61,7 +63,8 @@ func (s *store) load(ctx context.Context, bootID string, counters Counters) stat
 	}
 
 	file, err := s.dir.LoadHealth()
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	healthMissing := errors.Is(err, fs.ErrNotExist)
+	if err != nil && !healthMissing {
 		s.keepHealth = unusable(err, s.keepHealth)
 		// The verdicts came from this boot's kernel log, so read all of it again.
 		file = checkpoint.Health{KernelLogCursor: new(uint64)}
@@ -75,9 +78,13 @@ func (s *store) load(ctx context.Context, bootID string, counters Counters) stat
 	} else {
 		s.names = names.Devices
 	}
+	if healthMissing && s.names != nil {
+		s.cursor = new(uint64) // This is not the first start, so the kernel log counts.
+	}
 	for address, name := range s.names {
-		if slot := node.Slot(gpu.Address(address)); slot.Name == "" {
-			slot.Name = name
+		if !slices.ContainsFunc(node.Slots, func(slot state.Slot) bool { return slot.Name == name }) {
+			slot := node.Slot(gpu.Address(address))
+			slot.Name = cmp.Or(slot.Name, name)
 		}
 	}
 
@@ -100,7 +107,7 @@ func (s *store) reboot(ctx context.Context, node *state.Node, bootID string) {
 // save writes the health file if it differs from node at the given level of detail. A stuck disk
 // holds up one verdict for writePatience, and no later one.
 func (s *store) save(ctx context.Context, node *state.Node, level detail) {
-	if s.keepHealth || s.writing.Load() || reflect.DeepEqual(s.saved[level], fileFromNode(node, s.cursor, level)) {
+	if s.keepHealth || s.writing.Load() || s.dir.HasHealth() && reflect.DeepEqual(s.saved[level], fileFromNode(node, s.cursor, level)) {
 		return
 	}
 	file := fileFromNode(node, s.cursor, everything)

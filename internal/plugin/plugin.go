@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -111,9 +112,21 @@ func Run(ctx context.Context, config Config, kube *rest.Config) (err error) {
 	services.Go(func() { p.operator.run(ctx) })
 	services.Go(func() {
 		p.inherit(ctx)
+		p.awaitKnownGPUs(ctx)
 		p.publisher.Run(ctx)
 	})
 	return group.Wait()
+}
+
+// awaitKnownGPUs gives NVML its grace period to show the GPUs of the last run. Publishing sooner
+// would take them all out of that run's slices over a short failure.
+func (p *plugin) awaitKnownGPUs(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, p.config.Monitor.DriverGrace)
+	defer cancel()
+	_, _ = p.state.Await(ctx, func(s *state.Snapshot) bool { // The end of the wait is no error.
+		return len(s.Names) == 0 || s.Maintenance.Active() ||
+			slices.ContainsFunc(s.GPUs, func(g state.GPU) bool { return g.Card != nil || g.Fenced() })
+	})
 }
 
 func newPlugin(logger klog.Logger, config Config, kube *rest.Config) (*plugin, error) {

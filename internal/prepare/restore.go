@@ -55,8 +55,12 @@ func (s *Service) restoreSpec(logger klog.Logger, r *record, generation int) {
 	want := specStamp{generation: generation, driver: snapshot.Driver}
 	for _, name := range r.deviceNames() {
 		device, _ := snapshot.Device(name)
-		if r.Pending || !device.Exists() {
-			return // Until the device is back, the spec that exists is the best there is.
+		if r.Pending || parentOf(snapshot, name).Card == nil {
+			return // Until the GPU is back, the spec that exists is the best there is.
+		}
+		if !device.Exists() {
+			s.withdrawSpec(logger, r, name)
+			return
 		}
 		want.devices = append(want.devices, specDevices([]state.Device{device})...)
 	}
@@ -83,6 +87,16 @@ func (s *Service) restoreSpec(logger klog.Logger, r *record, generation int) {
 	s.stampFile(r.UID, &want)
 	want.failing = err != nil
 	r.spec = want
+}
+
+// withdrawSpec removes a spec whose device is gone from its GPU. The driver gives the IDs of a MIG
+// device to the next one, which a container that restarted with this spec could then open.
+func (s *Service) withdrawSpec(logger klog.Logger, r *record, device string) {
+	if _, err := os.Stat(s.specs.Path(r.UID)); err == nil {
+		// If it cannot be removed, the next round tries again.
+		logger.Error(s.specs.Remove(r.UID), "A prepared device no longer exists, so the claim's containers cannot restart",
+			"claim", klog.KRef(r.Namespace, r.Name), "uid", r.UID, "device", device, "remedy", "delete the claim's pods")
+	}
 }
 
 func (s *Service) stampFile(uid string, stamp *specStamp) {

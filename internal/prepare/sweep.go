@@ -134,9 +134,14 @@ func (s *Service) identify(ctx context.Context) error {
 			}
 			full := r.Claim
 			full.Namespace, full.Name = claim.Namespace, claim.Name
-			if _, requests, err := s.plan(claim); err == nil && !r.Adopted {
+			if _, requests, err := s.plan(claim); err == nil && !r.Pending {
 				// Nothing shows who created a MIG device, so it is left as one of the administrator's.
-				full = describe(claim, requests, make([]state.Device, len(requests)), r.BootID)
+				devices := make([]state.Device, len(requests))
+				for i, request := range requests {
+					was, _ := r.device(request.Device)
+					devices[i].UUID = was.UUID
+				}
+				full.Devices = describe(claim, requests, devices, r.BootID).Devices
 			}
 			s.keep(klog.FromContext(ctx), full)
 		})

@@ -28,7 +28,7 @@ type Features struct {
 
 // Render returns the slices for a snapshot, without names and pool generation. It is a pure function.
 func Render(snapshot *state.Snapshot, nodeName string, features Features) []resourceapi.ResourceSlice {
-	r := renderer{features, snapshot.Driver}
+	r := renderer{features, snapshot}
 	byGPU := map[gpu.Address][]state.Device{}
 	for _, d := range snapshot.Devices {
 		byGPU[d.Address] = append(byGPU[d.Address], d)
@@ -73,7 +73,18 @@ func Render(snapshot *state.Snapshot, nodeName string, features Features) []reso
 
 type renderer struct {
 	Features
-	driver gpu.Driver
+	snapshot *state.Snapshot
+}
+
+// withholds reports whether d, one of the devices, is left out.
+func (r renderer) withholds(d state.Device, devices []state.Device) bool {
+	if d.Dynamic && !d.Exists() && r.snapshot.Maintenance.Active() {
+		return true // Nothing can be created while NVML is closed.
+	}
+	// The scheduler no longer counts a withheld device against the counters, though a claim has it.
+	return !r.Taints && (d.Fenced() || d.Dynamic && slices.ContainsFunc(devices, func(other state.Device) bool {
+		return other.Fenced() && other.Exists() && other.Scope().Overlaps(d.Scope())
+	}))
 }
 
 // specs groups the devices before it leaves any out, so that a fence changes only one slice.
@@ -82,10 +93,10 @@ func (r renderer) specs(devices []state.Device, counterSet string) []resourceapi
 	for group := range slices.Chunk(devices, maxDevices) {
 		var spec resourceapi.ResourceSliceSpec
 		for _, d := range group {
-			if d.Fenced() && !r.Taints {
+			if r.withholds(d, devices) {
 				continue
 			}
-			device := renderDevice(d, r.driver)
+			device := renderDevice(d, r.snapshot.Driver)
 			if d.Dynamic {
 				device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{{CounterSet: counterSet, Counters: amountsOf(*d.Instance).counters()}}
 			}

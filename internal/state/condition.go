@@ -136,8 +136,8 @@ func (s Slot) fatal(f health.Fault) bool {
 			return fresh(f) && f.Kind == health.KindXID && f.Code == health.XIDFallenOffBus
 		})
 	case f.Kind == health.KindXID && f.Code == health.XIDUncontained:
-		// Unless the driver asks for a recovery that it could ask for, the GPU may have been reset since.
-		return f.Raised || s.Card != nil && !s.Health.HasAction
+		// The GPU may have been reset since, unless the driver still asks for that or we have watched it throughout.
+		return f.Raised || !s.Health.HasAction && !s.SawUncontained.IsZero() && !s.SawUncontained.Before(f.Since)
 	default:
 		return false
 	}

@@ -33,8 +33,8 @@ func TestOnlyAConfirmedLossOrAnUncontainedErrorEvicts(t *testing.T) {
 		"lost, and answering again":       {state.Slot{Health: record(true, xid(79, false, false), health.Fault{Kind: health.KindLost, PassingSince: time.Now()})}, false},
 		"XID 95 with a recovery action":   {state.Slot{Health: record(true, xid(95, true, false)), Card: card}, true},
 		"XID 95 that the driver denies":   {state.Slot{Health: record(true, xid(95, false, false)), Card: card}, false},
-		"XID 95 on a driver with no say":  {state.Slot{Health: record(false, xid(95, false, false)), Card: card}, true},
-		"XID 95 before the first probe":   {state.Slot{Health: record(false, xid(95, false, false))}, false},
+		"XID 95 on a driver with no say":  {state.Slot{Health: record(false, xid(95, false, false)), Card: card, SawUncontained: time.Now()}, true},
+		"XID 95 from while we were away":  {state.Slot{Health: record(false, xid(95, false, false)), Card: card}, false},
 		"XID 95 from before a reset":      {state.Slot{Health: record(true, xid(95, true, true)), Card: card}, false},
 		"hung, missing or with no driver": {state.Slot{Health: record(true, health.Fault{Kind: health.KindHung}, health.Fault{Kind: health.KindMissing}, health.Fault{Kind: health.KindDriverGone}), OffBus: true}, false},
 	} {

@@ -47,6 +47,8 @@ type Slot struct {
 	PassedThrough bool
 	// Card is nil until this process has described and probed the card. It is never changed in place.
 	Card *gpu.GPU
+	// SawUncontained is when this process last saw an uncontained error as it happened.
+	SawUncontained time.Time
 	// Unwatched says why the card's NVML events do not arrive, or is empty.
 	Unwatched string
 	Health    health.Record
@@ -104,11 +106,12 @@ func (n *Node) Identify(g gpu.GPU) (slot *Slot, replaced string) {
 		switch old := n.Slots[i]; {
 		case g.Address == "":
 			g.Address = old.Address
-		case old.Address == gpu.Address(old.UUID):
-			// NVML has begun to give the card's address.
-			n.Slots = slices.Delete(n.Slots, i, i+1)
-			old.Address = g.Address
-			*n.Slot(g.Address) = old
+		case old.Address == gpu.Address(old.UUID), !old.OnBus && !old.Identified && n.Slot(g.Address).Name == "":
+			// NVML has begun to give the card's address, or its slot has a new one, as a VM's can.
+			n.Forget(old.Address)
+			slot = n.Slot(g.Address)
+			slot.insert(old)
+			slot.Name, slot.Orders, slot.Past = old.Name, old.Orders, old.Past
 		default:
 			// The card has moved, and takes its health along. The card that it displaces waits in
 			// the slot that it has left, until NVML shows where that one went.
@@ -144,6 +147,11 @@ func (s *Slot) insert(from Slot) {
 // It is about whichever card NVML then shows.
 func (s Slot) awaitsCard(f health.Fault) bool {
 	return !s.Identified && !f.Repaired && f.Kind == health.KindXID
+}
+
+// Forget removes the slot at address, and frees its name.
+func (n *Node) Forget(address gpu.Address) {
+	n.Slots = slices.DeleteFunc(n.Slots, func(s Slot) bool { return s.Address == address })
 }
 
 // freeName returns NVIDIA's name for the GPU with the given minor, unless another slot has it.
@@ -182,6 +190,9 @@ func (n *Node) Judge(policy health.Policy, o health.Observation) {
 	if slot.Card != nil {
 		slot.Health = slot.Health.Placed(slot.Card, o.At.Add(-policy.Settle))
 		o.Scope, _ = slot.Card.Place(o.Scope)
+		if o.Kind == health.KindXID && o.Code == health.XIDUncontained && o.Source != health.SourceTakeOver {
+			slot.SawUncontained = o.At
+		}
 	}
 	slot.Health = policy.Judge(slot.Health, o)
 	slot.remember(before, slot.Health, o.At)

@@ -53,7 +53,7 @@ func TestNamesStayWithSlotsAndHealthWithCards(t *testing.T) {
 		{name: "a lost GPU renumbers the minors", cards: ".bc", want: "gpu-0=a+95 gpu-1=b+48 gpu-2=c"},
 		{name: "a new slot has a minor that is taken", cards: ".bcd", want: "gpu-0=a+95 gpu-1=b+48 gpu-2=c gpu-3=d"},
 		{name: "a new card", cards: "xbc", want: "gpu-0=x gpu-1=b+48 gpu-2=c"},
-		{name: "a move", cards: ".bca", want: "gpu-0= gpu-1=b+48 gpu-2=c gpu-3=a+95"},
+		{name: "a move", cards: ".bca", want: "gpu-1=b+48 gpu-2=c gpu-0=a+95"},
 		{name: "a swap", cards: "bac", want: "gpu-0=b+48 gpu-1=a+95 gpu-2=c"},
 		{name: "a rotation", cards: "bca", want: "gpu-0=b+48 gpu-1=c gpu-2=a+95"},
 		{name: "a move, and a new card in its place", cards: "bxc", want: "gpu-0=b+48 gpu-1=x gpu-2=c"},

@@ -26,9 +26,17 @@ func partitions(slot Slot, dynamic bool, created map[string]string) []Device {
 		return devices
 	}
 
-	static := devices
+	var taken []gpu.Scope
+	for _, d := range devices {
+		taken = append(taken, d.Scope())
+	}
+	for _, bare := range card.Bare {
+		if _, ours := created[bare.Name(slot.Name)]; !ours {
+			taken = append(taken, bare.Scope)
+		}
+	}
 	for _, placement := range card.Placements {
-		if slices.ContainsFunc(static, func(d Device) bool { return d.Scope().Overlaps(placement.Scope) }) {
+		if slices.ContainsFunc(taken, placement.Scope.Overlaps) {
 			continue
 		}
 		d := Device{Name: placement.Name(slot.Name), Address: slot.Address, UUID: card.UUID, GPU: card, Instance: &placement, Dynamic: true}

@@ -119,8 +119,8 @@ func (w *Worker) explain(ctx context.Context, err error) error {
 }
 
 // Open loads NVML. It must succeed before any other call.
-func (w *Worker) Open(ctx context.Context, root gpu.Root, health bool) (Opened, error) {
-	return call[OpenRequest, Opened](ctx, w, "Open", OpenRequest{root, health})
+func (w *Worker) Open(ctx context.Context, root gpu.Root, depth gpu.Depth) (Opened, error) {
+	return call[OpenRequest, Opened](ctx, w, "Open", OpenRequest{root, depth})
 }
 
 // Count returns the number of GPUs.

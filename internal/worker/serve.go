@@ -25,7 +25,7 @@ const socketFD = 3
 
 // Hardware is what the child serves. GPUs are named by their NVML index in that process.
 type Hardware interface {
-	Open(root gpu.Root, health bool) (gpu.Driver, int, error)
+	Open(root gpu.Root, depth gpu.Depth) (gpu.Driver, int, error)
 	Count() (int, error)
 	Describe(index int) (gpu.GPU, error)
 	Probe(index int) (gpu.Probe, error)
@@ -83,8 +83,8 @@ func (r *Reply[T]) set(value T, err error) error {
 
 // OpenRequest has the arguments of [Hardware.Open].
 type OpenRequest struct {
-	Root   gpu.Root
-	Health bool
+	Root  gpu.Root
+	Depth gpu.Depth
 }
 
 // Opened has the results of [Hardware.Open].
@@ -103,7 +103,7 @@ type InstanceRequest struct {
 type service struct{ hardware Hardware }
 
 func (s *service) Open(request OpenRequest, reply *Reply[Opened]) error {
-	driver, count, err := s.hardware.Open(request.Root, request.Health)
+	driver, count, err := s.hardware.Open(request.Root, request.Depth)
 	return reply.set(Opened{driver, count}, err)
 }
 

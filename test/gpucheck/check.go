@@ -41,7 +41,7 @@ func (c *check) run(ctx context.Context) error {
 	if c.nvml, err = new(worker.Launcher).Start(ctx); err != nil {
 		return err
 	}
-	opened, err := c.nvml.Open(ctx, root, true)
+	opened, err := c.nvml.Open(ctx, root, gpu.Events)
 	if err == nil && opened.Count == 0 {
 		err = errors.New("the driver shows none")
 	}

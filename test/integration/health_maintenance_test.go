@@ -169,7 +169,7 @@ func TestMaintenanceRefusesBadInputAndChangesNothing(t *testing.T) {
 			{[]string{"end", ""}, []string{`""`}},
 			{[]string{"start", "--for=25h"}, []string{"24h"}},
 			{[]string{"start", "--for=soon"}, []string{"--for", "soon"}},
-			{[]string{"gpu-0"}, []string{"start, end or status"}},
+			{[]string{"gpu-0"}, []string{"start, end, forget or status"}},
 		} {
 			r.wantFailure(append([]string{"maintenance"}, tc.args...), tc.texts...)
 		}

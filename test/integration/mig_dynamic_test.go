@@ -90,6 +90,27 @@ func TestTheSchedulerDividesGPUsWhereTheClusterCan(t *testing.T) {
 		wantMIGLayout(t, node, "4g.20gb@0")
 	})
 
+	t.Run("placements are offered only while they can be created", func(t *testing.T) {
+		t.Parallel()
+		const low, high = "gpu-0-mig-3g20gb-9-0", "gpu-0-mig-3g20gb-9-4"
+		node, _ := migNode(t, cluster.NewNode)
+		_, err := node.Machine.Inject(sim.Fault{Function: "nvmlDeviceGetGpuInstancePossiblePlacements", Return: nvml.ERROR_UNKNOWN, Times: 10})
+		migCheck(t, err)
+		node.Start(dynamicMIG)
+		node.WaitOffered(low, high, "gpu-0-mig-1g5gb-19-0")
+
+		withoutCompute := migCreate(t, node, sim.Partition{Profile: "1g.5gb", Start: 1, Computes: []int{}})
+		node.WaitFenced(low, "gpu-0-mig-1g5gb-19-1")
+		node.WaitOffered(high)
+		migCheck(t, node.Machine.DestroyPartition(0, withoutCompute))
+		node.WaitOffered(low)
+
+		node.MustRun("maintenance", "start")
+		waitOfferedExactly(t, node, "gpu-1")
+		node.MustRun("maintenance", "end")
+		node.WaitOffered(low, high)
+	})
+
 	for _, mode := range []string{"taint", "withhold"} {
 		t.Run("a fault stays with its memory slices, by "+mode, func(t *testing.T) {
 			t.Parallel()
@@ -154,9 +175,9 @@ func TestADynamicMIGDeviceNeverLeaks(t *testing.T) {
 			inject(t, node, sim.Fault{Function: "nvmlGpuInstanceCreateComputeInstance", Return: nvml.ERROR_INSUFFICIENT_RESOURCES})
 			node.MustRefuse(claim, "create the MIG device")
 		},
-		"its capability nodes are missing": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
-			migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = true }))
-			node.MustRefuse(claim, "nvidia-cap")
+		"its spec cannot be made": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
+			migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoDeviceNode = true }))
+			node.MustRefuse(claim, "/dev/nvidia0")
 		},
 		"the worker crashes half way": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
 			inject(t, node, sim.Fault{Function: "nvmlGpuInstanceCreateComputeInstance", Crash: true, Times: 1})

@@ -3,6 +3,7 @@ package integration
 import (
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -169,13 +170,38 @@ func TestAMIGDeviceIsPreparedWithItsCapabilityNodesOrNotAtAll(t *testing.T) {
 	migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = true }))
 	node.Start()
 	claim := node.Claim("gpu-0-mig-1g5gb-19-0")
-	node.MustRefuse(claim, "/dev/nvidia-caps/nvidia-cap")
+	devices := filepath.Join(node.Machine.Root(), "proc/devices")
+	migCheck(t, os.Rename(devices, devices+".away"))
+	node.MustRefuse(claim, "/dev/nvidia-caps/nvidia-cap", "proc/devices")
+	migCheck(t, os.Rename(devices+".away", devices))
 
-	migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = false }))
-	node.MustPrepare(claim)
-	spec, err := os.ReadFile(node.CDIFile(claim))
-	migCheck(t, err)
-	if strings.Count(string(spec), " path: /dev/nvidia-caps/nvidia-cap") != 2 || !strings.Contains(string(spec), " path: /dev/nvidia0") {
-		t.Errorf("the spec lacks the GPU or one of two capability nodes:\n%s", spec)
+	// The numbers serve where the host has no node.
+	for _, c := range []struct {
+		onHost bool
+		field  string
+	}{{false, " type: c"}, {true, " hostPath: " + node.Machine.Root() + "/dev/nvidia-caps/"}} {
+		migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = !c.onHost }))
+		node.MustPrepare(claim)
+		content, err := os.ReadFile(node.CDIFile(claim))
+		migCheck(t, err)
+		spec := string(content)
+		if strings.Count(spec, " path: /dev/nvidia-caps/nvidia-cap") != 2 || strings.Count(spec, c.field) != 2 || !strings.Contains(spec, " path: /dev/nvidia0") {
+			t.Errorf("the spec lacks the GPU, or one of two capability nodes with%s:\n%s", c.field, spec)
+		}
 	}
+}
+
+func TestTheSpecOfAMIGDeviceThatIsGoneCannotOpenItsSuccessor(t *testing.T) {
+	t.Parallel()
+	node, ids := migNode(t, suite.NewNode, sim.Partition{Profile: "1g.5gb"})
+	node.Start()
+	claim := node.Claim("gpu-0-mig-1g5gb-19-0")
+	node.MustPrepare(claim)
+	hasSpec := func() bool { _, err := os.Stat(node.CDIFile(claim)); return err == nil }
+
+	migCheck(t, node.Machine.DestroyPartition(0, ids[0]))
+	migCreate(t, node, sim.Partition{Profile: "1g.5gb", Start: 3, GI: &ids[0]})
+	harness.Eventually(t, "the spec is withdrawn", func() bool { return !hasSpec() })
+	migCreate(t, node, sim.Partition{Profile: "1g.5gb"})
+	harness.Eventually(t, "the spec is back with the device", hasSpec)
 }
