@@ -119,13 +119,13 @@ func Run(ctx context.Context, config Config, kube *rest.Config) (err error) {
 }
 
 // awaitKnownGPUs gives NVML its grace period to show the GPUs of the last run. Publishing sooner
-// would take them all out of that run's slices over a short failure.
+// would take them all out of that run's slices over a short failure. A fence never waits.
 func (p *plugin) awaitKnownGPUs(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, p.config.Monitor.DriverGrace)
 	defer cancel()
 	_, _ = p.state.Await(ctx, func(s *state.Snapshot) bool { // The end of the wait is no error.
-		return len(s.Names) == 0 || s.Maintenance.Active() ||
-			slices.ContainsFunc(s.GPUs, func(g state.GPU) bool { return g.Card != nil || g.Fenced() })
+		awaited := func(g state.GPU) bool { return g.Name != "" && g.Card == nil }
+		return !slices.ContainsFunc(s.GPUs, awaited) || slices.ContainsFunc(s.GPUs, state.GPU.Fenced) || s.Maintenance.Active()
 	})
 }
 

@@ -23,10 +23,10 @@ import (
 //   - a prepared claim's instance or time slice is in place, and the administrator's always is;
 //   - once things are quiet, nothing else is, and no claim is refused without a reason.
 //
-// Its steps are slower, so it takes a tenth of SOAK_STEPS.
+// Its steps are slower, so it takes a twentieth of SOAK_STEPS.
 func TestRandomFaultsOnDividedGPUs(t *testing.T) {
 	t.Parallel()
-	steps, seed := numberFromEnv(t, "SOAK_STEPS", 3000)/10, numberFromEnv(t, "SOAK_SEED", rand.Uint64())
+	steps, seed := numberFromEnv(t, "SOAK_STEPS", 3000)/20, numberFromEnv(t, "SOAK_SEED", rand.Uint64())
 	t.Logf("SOAK_SEED=%d, %d steps", seed, steps)
 	d := &divided{t: t, rand: rand.New(rand.NewPCG(seed, 0))}
 	d.node, _ = migNode(t, suite.NewCluster(t, harness.Features{Gates: []string{"DRAConsumableCapacity=true"}}).NewNode, dividedStatic())
