@@ -28,9 +28,8 @@ import (
 const chartFiles = "../../deployments/helm/gpuward/files/"
 
 // A real Prometheus scrapes one real plugin for each kind of trouble. Only the rules' times are
-// changed: a minute lasts half a second.
+// changed: a minute lasts half a second. That leaves little room for delay, so it runs alone.
 func TestAlertsFireForTheirTroubleAloneAndTheDashboardShowsIt(t *testing.T) {
-	t.Parallel()
 	ok := func(err error) {
 		t.Helper()
 		if err != nil {
