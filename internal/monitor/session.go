@@ -136,7 +136,7 @@ func (s *session) checkCount(ctx context.Context) error {
 	return nil // The lanes tell what any other error means.
 }
 
-// scout asks a second, short-lived worker whether a GPU is back that this session cannot reach.
+// scout asks a second, short-lived worker whether a GPU is back that the first cannot reach.
 // NVML may show it only to a new process, and restarting this one to find out would lose events.
 func (s *session) scout(ctx context.Context) error {
 	m := s.monitor
@@ -169,7 +169,7 @@ func (s *session) scout(ctx context.Context) error {
 	return nil
 }
 
-// answers reports whether this session gets a verdict on the GPU, which a new one would not change.
+// answers reports whether a lane gets a verdict on the GPU, which a new worker would not change.
 func (s *session) answers(uuid string) bool {
 	return slices.ContainsFunc(s.lanes, func(l *lane) bool {
 		view := l.view()

@@ -38,11 +38,11 @@ func (s *Service) change(ctx context.Context, claim *checkpoint.Claim, earlier *
 	// done is the claim with only the changes that have been begun.
 	done := *claim
 	done.Devices, done.Pending = slices.Clone(claim.Devices), earlier == nil
-	var todo []int
+	var needed []int
 	for i, d := range claim.Devices {
 		was, had := earlier.device(d.Name)
 		claim.Devices[i].Created = d.Created || was.Created && was.UUID == d.UUID
-		first := !slices.ContainsFunc(todo, func(j int) bool { return claim.Devices[j].Name == d.Name })
+		first := !slices.ContainsFunc(needed, func(j int) bool { return claim.Devices[j].Name == d.Name })
 		// A GPU that was reset has forgotten its time slice, so a repeated Prepare sets it again.
 		if !devices[i].Exists() || d.TimeSlice != 0 && !s.state.HeldByOthers(d.Name, claim.UID) {
 			done.Devices[i].Created, done.Devices[i].TimeSlice = false, 0
@@ -50,12 +50,12 @@ func (s *Service) change(ctx context.Context, claim *checkpoint.Claim, earlier *
 				done.Devices[i] = was
 			}
 			if first {
-				todo = append(todo, i)
+				needed = append(needed, i)
 			}
 		}
 	}
 
-	for _, i := range todo {
+	for _, i := range needed {
 		before, intent := done.Devices[i], claim.Devices[i]
 		if intent.Created {
 			intent.UUID = ""
