@@ -12,7 +12,7 @@ GO_LDFLAGS = -X github.com/gpuward/gpuward/internal/version.stamp=$(VERSION) -ex
 # The integration tests use the programs in bin/, and are never cached, as Go cannot see what those depend on.
 INTEGRATION_TEST = GPUWARD_BIN_DIR="$$(realpath "$(BIN_DIR)")" go test -count=1
 
-.PHONY: build test test-unit test-integration soak lint generate gpu-check help
+.PHONY: build test test-unit test-integration soak bench lint generate gpu-check help
 
 build: ## Build the commands and NVIDIA's CDI hook into bin/
 	go build -ldflags '$(GO_LDFLAGS)' -o "$(BIN_DIR)/" ./cmd/... github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-cdi-hook
@@ -28,6 +28,10 @@ test-integration: build ## Test the real binary against simulated GPUs, a real A
 
 soak: build ## Run the random fault test for SOAK_STEPS steps
 	SOAK_STEPS=$(SOAK_STEPS) $(INTEGRATION_TEST) -timeout=0 -v -run TestRandomFaults ./test/integration
+
+bench: build ## Measure speed, growth and fleet load; SECTIONS picks some, and PEER=path adds NVIDIA's plugin
+	@hack/tools.sh kubernetes >/dev/null
+	PEER="$${PEER:+$$(realpath -m "$${PEER/#\~/$$HOME}")}" $(INTEGRATION_TEST) -timeout=0 -run '^$$' -bench . -benchtime=1x ./test/bench
 
 lint: ## Check the Go code, the scripts, go.mod and the generated files
 	hack/lint.sh

@@ -1,0 +1,81 @@
+package bench
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	resourceapi "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
+
+	"github.com/gpuward/gpuward/pkg/api"
+	"github.com/gpuward/gpuward/test/harness"
+	"github.com/gpuward/gpuward/test/sim"
+)
+
+const (
+	// fatalXID is a double-bit ECC error, for which both plugins fence that GPU and no other.
+	fatalXID    = 48
+	gpusPerNode = 8
+)
+
+// fencer is a plugin, or the floor: one update of a slice that is ready to be sent.
+type fencer struct {
+	column column
+	slices *sliceWatch
+	cause  func(slot int) error
+}
+
+// measureStartAndFault starts the plugins on new nodes in each round, and breaks every GPU once.
+func (l *lab) measureStartAndFault(b *testing.B) {
+	// The pause outlasts what follows a fault, such as the recovery action and the probe that finds it.
+	const rounds, pause = 5, 300 * time.Millisecond
+	faults := l.comparison.add("XID to stored slice", "ms", atMost(1, peerTuned))
+	starts := l.comparison.add("Start to first slice", "ms", atMost(1, peerTuned))
+	for round := range rounds {
+		plugins := map[column]*plugin{}
+		var fencers []fencer
+		for _, c := range inTurn(round, l.contenders) {
+			p := l.bypassProxy(l.place(b, c, sim.Config{}))
+			starts.addTime(p.column, p.start())
+			plugins[p.column] = p
+			fencers = append(fencers, fencer{p.column, watchSlices(b, p.node), func(slot int) error { return p.node.Machine.XID(slot, fatalXID) }})
+			time.Sleep(pause)
+		}
+		fencers = append(fencers, l.bareUpdates(b, plugins[ours].node.Pool()[0].Spec))
+
+		for slot := range gpusPerNode {
+			for _, f := range inTurn(slot, fencers) {
+				device := fmt.Sprint("gpu-", slot)
+				f.slices.await(device+" is offered", func(pool harness.Pool) bool { return pool.Offers(device) })
+				time.Sleep(pause)
+				faults.addTime(f.column, timed(func() {
+					must(b, f.cause(slot))
+					f.slices.await(device+" is fenced", func(pool harness.Pool) bool { return pool.Fences(device) })
+				}))
+			}
+		}
+		for _, p := range plugins {
+			p.stop()
+		}
+	}
+}
+
+// bareUpdates returns the floor, on a node that has a slice like spec and no plugin.
+func (l *lab) bareUpdates(b *testing.B, spec resourceapi.ResourceSliceSpec) fencer {
+	node := l.cluster.NewNode(b, sim.Config{})
+	client, err := resourceclient.NewForConfig(l.account)
+	must(b, err)
+	spec.NodeName, spec.Pool.Name = &node.Name, node.Name
+	slice := &resourceapi.ResourceSlice{ObjectMeta: metav1.ObjectMeta{Name: node.Name}, Spec: spec}
+	slice, err = client.ResourceSlices().Create(b.Context(), slice, metav1.CreateOptions{})
+	must(b, err)
+	return fencer{floor, watchSlices(b, node), func(slot int) (err error) {
+		i := slices.IndexFunc(slice.Spec.Devices, func(d resourceapi.Device) bool { return d.Name == fmt.Sprint("gpu-", slot) })
+		slice.Spec.Devices[i].Taints = []resourceapi.DeviceTaint{{Key: api.TaintXID, Effect: resourceapi.DeviceTaintEffectNoSchedule}}
+		slice, err = client.ResourceSlices().Update(b.Context(), slice, metav1.UpdateOptions{})
+		return err
+	}}
+}

@@ -1,0 +1,132 @@
+package bench
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// request is one attempt to call the API server.
+type request struct {
+	began time.Time
+	took  time.Duration
+	kind  requestKind
+	// resource is set for a list or a watch.
+	resource string
+	// refused is set if nothing listened, and failed if there was no answer or one that asks for another try.
+	refused, failed bool
+	// unselective is set for a list or a watch that could return another node's objects.
+	unselective bool
+}
+
+type requestKind int
+
+const (
+	get requestKind = iota
+	list
+	write
+	watching
+)
+
+// meter records the requests of one node.
+type meter struct {
+	node string
+
+	// mu guards the rest between the node's services and the benchmark.
+	mu       sync.Mutex
+	requests []request
+	open     []string // the resources of the watches that are open
+}
+
+type roundTripper func(*http.Request) (*http.Response, error)
+
+func (f roundTripper) RoundTrip(r *http.Request) (*http.Response, error) { return f(r) }
+
+func (m *meter) wrap(next http.RoundTripper) http.RoundTripper {
+	return roundTripper(func(call *http.Request) (*http.Response, error) {
+		r := m.classify(call)
+		response, err := next.RoundTrip(call)
+		r.took, r.refused = time.Since(r.began), errors.Is(err, syscall.ECONNREFUSED)
+		r.failed = err != nil || response.StatusCode >= http.StatusBadRequest
+
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.requests = append(m.requests, r)
+		if r.kind == watching && !r.failed {
+			m.open = append(m.open, r.resource)
+			response.Body = watchBody{response.Body, sync.OnceFunc(func() { m.closed(r.resource) })}
+		}
+		return response, err
+	})
+}
+
+func (m *meter) classify(call *http.Request) request {
+	r, query := request{began: time.Now(), kind: list}, call.URL.Query()
+	switch {
+	case call.Method != http.MethodGet:
+		return request{began: r.began, kind: write}
+	case query.Get("watch") == "true":
+		r.kind = watching
+	case strings.Contains(path.Base(call.URL.Path), m.node):
+		return request{began: r.began, kind: get}
+	}
+	r.resource = path.Base(call.URL.Path)
+	r.unselective = !slices.Contains(strings.Split(query.Get("fieldSelector"), ","), "spec.nodeName="+m.node)
+	return r
+}
+
+func (m *meter) closed(resource string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	i := slices.Index(m.open, resource)
+	m.open = slices.Delete(m.open, i, i+1)
+}
+
+// watching counts the open watches of a resource, or of all.
+func (m *meter) watching(resource string) int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return count(m.open, func(open string) bool { return resource == "" || open == resource })
+}
+
+// between returns the requests that began in that time, and have ended.
+func (m *meter) between(from, to time.Time) []request {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(m.requests), func(r request) bool { return r.began.Before(from) || r.began.After(to) })
+}
+
+type watchBody struct {
+	io.ReadCloser
+	closed func()
+}
+
+func (w watchBody) Close() error {
+	w.closed()
+	return w.ReadCloser.Close()
+}
+
+func count[T any](all []T, match func(T) bool) (n int) {
+	for _, one := range all {
+		if match(one) {
+			n++
+		}
+	}
+	return n
+}
+
+// peakRate returns the most requests that began in one second of the clock.
+func peakRate(requests []request) (peak int) {
+	bySecond := map[int64]int{}
+	for _, r := range requests {
+		bySecond[r.began.Unix()]++
+		peak = max(peak, bySecond[r.began.Unix()])
+	}
+	return peak
+}
