@@ -64,8 +64,8 @@ type Keeper struct {
 	owner metav1.OwnerReference
 	// failures counts the tries since the objects were last in sync.
 	failures uint
-	// lacking is set once it has been logged that the CRD or a right is missing.
-	lacking bool
+	// lacking counts those of them that found the CRD or a right missing.
+	lacking uint
 }
 
 // New returns a Keeper that has started nothing.
@@ -100,15 +100,16 @@ func (k *Keeper) Run(ctx context.Context) {
 			return
 		}
 		k.failures++
-		first, limit := firstRetry, maxRetry
+		pause := backoff(firstRetry, maxRetry, k.failures)
 		switch {
 		case errors.Is(err, errNoCRD) || apierrors.IsForbidden(err):
-			first, limit = time.Second, k.config.Recheck
-			if !k.lacking {
+			// A server that is starting says so too, and the outage before that must not lengthen this pause.
+			k.lacking++
+			pause = backoff(time.Second, k.config.Recheck, k.lacking)
+			if k.lacking == 1 {
 				logger.Info("Warning: GPU objects cannot be kept, so operators can neither list nor hold GPUs; GPUs are still published, prepared and fenced",
 					"reason", err, "remedy", "install the chart with its CRD and RBAC; gpuward needs no restart")
 			}
-			k.lacking = true
 		case k.failures > 1 && bits.OnesCount(k.failures) == 1:
 			// One failure is an everyday conflict. Holds that were seen earlier stay in force.
 			logger.Error(err, "GPU objects are out of sync, and will be tried again", "attempts", k.failures)
@@ -116,9 +117,14 @@ func (k *Keeper) Run(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(wait.Jitter(min(first<<min(k.failures-1, 16), limit), jitter)):
+		case <-time.After(pause):
 		}
 	}
+}
+
+// backoff returns the pause after so many failures.
+func backoff(first, limit time.Duration, failures uint) time.Duration {
+	return wait.Jitter(min(first<<min(failures-1, 16), limit), jitter)
 }
 
 // follow lists the objects, and keeps them until something fails.
@@ -160,10 +166,10 @@ func (k *Keeper) follow(ctx context.Context) error {
 
 // recovered notes that listing, writing and watching all work.
 func (k *Keeper) recovered(ctx context.Context) {
-	if k.lacking || k.failures > 1 {
+	if k.lacking > 0 || k.failures > 1 {
 		klog.FromContext(ctx).Info("GPU objects are in sync", "attempts", k.failures+1)
 	}
-	k.failures, k.lacking = 0, false
+	k.failures, k.lacking = 0, 0
 }
 
 // set records what the server holds under a name. Nil is nothing.
