@@ -9,7 +9,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -26,6 +25,8 @@ type Log struct {
 	path string
 	fd   int
 	info fs.FileInfo
+	// bell becomes readable when there may be more to read. It is nil if nothing will tell.
+	bell *os.File
 
 	buffer   []byte
 	buffered int
@@ -43,11 +44,14 @@ func Open(path string) (*Log, error) {
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	return &Log{path: path, fd: fd, info: info, buffer: make([]byte, 2*maxRecord)}, nil
+	return &Log{path: path, fd: fd, info: info, bell: newBell(path, fd, info), buffer: make([]byte, 2*maxRecord)}, nil
 }
 
 // Close closes the log.
-func (l *Log) Close() error { return unix.Close(l.fd) }
+func (l *Log) Close() error {
+	_ = l.bell.Close() // It was only read, and may be nil.
+	return unix.Close(l.fd)
+}
 
 // Read passes some of the unread records to visit, and reports whether there may be more.
 func (l *Log) Read(visit func(Record)) (more bool, err error) {
@@ -91,18 +95,4 @@ func (l *Log) checkReplaced() error {
 		return ErrReplaced
 	}
 	return nil
-}
-
-// Wait returns when there may be more to read, and within a fifth of a second.
-func (l *Log) Wait() {
-	const limit = 200 * time.Millisecond
-	start := time.Now()
-	if l.info.Mode()&fs.ModeCharDevice != 0 {
-		fds := []unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}}
-		_, _ = unix.Poll(fds, int(limit.Milliseconds())) // The next Read reports any error.
-		// A device such as /dev/null is always ready and always empty.
-		time.Sleep(limit/10 - time.Since(start))
-		return
-	}
-	time.Sleep(limit)
 }

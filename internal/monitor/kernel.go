@@ -28,7 +28,7 @@ func (k *kernelReader) run(ctx context.Context) {
 	defer k.close()
 	for ctx.Err() == nil {
 		if k.log != nil {
-			k.log.Wait()
+			k.log.Wait(ctx)
 		} else if k.failure != "" && !sleep(ctx, k.monitor.config.ProbeInterval) {
 			return
 		}

@@ -73,10 +73,12 @@ func (l *lane) run(ctx context.Context, firstPassDone func()) {
 		if time.Now().Before(eagerUntil) {
 			next = interval / 5
 		}
-		l.rest(ctx, minGap, nil)
-		if l.rest(ctx, next-minGap, l.prompted) {
+		// The lanes keep one beat, so that the processes wake once for all of them.
+		checked := time.Now()
+		if l.rest(ctx, next-checked.Sub(l.session.began)%next, l.prompted) {
 			eagerUntil = time.Now().Add(interval) // The recovery action lags behind the event.
 		}
+		l.rest(ctx, minGap-time.Since(checked), nil)
 	}
 }
 

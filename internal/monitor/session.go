@@ -29,6 +29,8 @@ type session struct {
 	worker *worker.Worker
 	driver gpu.Driver
 	lanes  []*lane
+	// began is when the lanes started.
+	began time.Time
 }
 
 // run returns why the session is over. Its tasks go on until end is called.
@@ -47,6 +49,7 @@ func (s *session) run(ctx context.Context) error {
 	}
 
 	var firstPass sync.WaitGroup
+	s.began = time.Now()
 	for index := range count {
 		s.lanes = append(s.lanes, newLane(s, index))
 	}
