@@ -22,7 +22,7 @@ const maxAge = 5 * time.Minute
 // part is the edits for the driver or for one GPU, with host paths.
 type part struct {
 	edits specs.ContainerEdits
-	// yaml is set for the driver, whose edits are long and the same in every spec.
+	// yaml is the edits as a spec has them. Encoding them would be the largest part of a Prepare.
 	yaml []byte
 	// files are those that the edits name, by the plugin's path for them.
 	files map[string]fs.FileInfo
@@ -80,7 +80,12 @@ func (s *Specs) newPart(key partKey) (*part, error) {
 		if err != nil {
 			return nil, err
 		}
-		return toHost(edits, root, fmt.Sprintf("/dev/nvidia%d", key.gpu.minor))
+		p, err := toHost(edits, root, fmt.Sprintf("/dev/nvidia%d", key.gpu.minor))
+		if err != nil {
+			return nil, err
+		}
+		p.yaml, err = deviceYAML(p.edits)
+		return p, err
 	}
 
 	edits, err := s.commonEdits(key.driver)
@@ -110,6 +115,11 @@ func (s *Specs) newPart(key partKey) (*part, error) {
 	}
 	p.yaml, err = yaml.Marshal(map[string]specs.ContainerEdits{"containerEdits": p.edits})
 	return p, err
+}
+
+// deviceYAML returns an entry in a spec's list of devices, up to the line with its name.
+func deviceYAML(edits specs.ContainerEdits) ([]byte, error) {
+	return yaml.Marshal([]map[string]specs.ContainerEdits{{"containerEdits": edits}})
 }
 
 // toHost rewrites the paths in edits for the container runtime. nvcdi only warns of a missing

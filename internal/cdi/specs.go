@@ -85,6 +85,7 @@ func (s *Specs) Render(uid string, driver gpu.Driver, devices []Device) ([]byte,
 		return nil, err
 	}
 	spec := specs.Spec{Kind: kind, ContainerEdits: common.edits}
+	var entries []byte
 	for _, d := range devices {
 		name := uid + "-" + d.Name
 		if slices.ContainsFunc(spec.Devices, func(other specs.Device) bool { return other.Name == name }) {
@@ -94,15 +95,19 @@ func (s *Specs) Render(uid string, driver gpu.Driver, devices []Device) ([]byte,
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", d.Name, err)
 		}
-		edits := p.edits
+		edits, entry := p.edits, p.yaml
 		if d.Scope.Level != gpu.WholeGPU {
 			nodes, err := s.capabilityNodes(driver.Root, d.GPU.Minor, d.Scope)
 			if err != nil {
 				return nil, fmt.Errorf("%s: %w", d.Name, err)
 			}
 			edits.DeviceNodes = slices.Concat(edits.DeviceNodes, nodes)
+			if entry, err = deviceYAML(edits); err != nil {
+				return nil, err
+			}
 		}
 		spec.Devices = append(spec.Devices, specs.Device{Name: name, ContainerEdits: edits})
+		entries = fmt.Appendf(entries, "%s  name: %s\n", entry, name) // No CDI name needs quotes.
 	}
 
 	// An old runtime rejects a version that it does not know.
@@ -110,12 +115,7 @@ func (s *Specs) Render(uid string, driver gpu.Driver, devices []Device) ([]byte,
 	if err != nil {
 		return nil, err
 	}
-	head, err := yaml.Marshal(struct {
-		Version string         `json:"cdiVersion"`
-		Kind    string         `json:"kind"`
-		Devices []specs.Device `json:"devices"`
-	}{version, kind, spec.Devices})
-	return append(head, common.yaml...), err
+	return fmt.Appendf(nil, "cdiVersion: %s\ndevices:\n%skind: %s\n%s", version, entries, kind, common.yaml), nil
 }
 
 func keyOf(driver gpu.Driver, g *gpu.GPU) partKey {
