@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
 )
 
@@ -50,6 +51,7 @@ func (w *watcher) await(ctx context.Context, changed <-chan struct{}) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	case <-changed:
+		time.Sleep(state.HeadStart)
 	case <-w.unproven:
 		w.unproven = nil
 		w.keeper.recovered(ctx)

@@ -62,6 +62,7 @@ type notice struct {
 	pods            []corev1.ObjectReference
 	// claims are those whose pods have yet to be looked up.
 	claims []state.Claim
+	queued time.Time
 }
 
 // NewEvents returns Events that have started nothing. What the state holds now, as it was saved,
@@ -94,6 +95,7 @@ func (e *Events) tellOfDevice(device state.Device, n notice) {
 }
 
 func (e *Events) tell(n notice) {
+	n.queued = time.Now()
 	select {
 	case e.notices <- n:
 	default:
@@ -122,6 +124,7 @@ func (e *Events) Run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case n := <-e.notices:
+			time.Sleep(state.HeadStart - time.Since(n.queued))
 			e.record(ctx, recorder, n)
 		}
 	}

@@ -29,6 +29,10 @@ type Snapshot struct {
 	Changed <-chan struct{}
 }
 
+// HeadStart is how long the outputs that only inform wait after a change. Their requests would slow
+// down the write of the slices, until which pods still land on a broken GPU.
+const HeadStart = 50 * time.Millisecond
+
 // GPU is a physical GPU, with the worst health of its parts.
 type GPU struct {
 	Slot
