@@ -25,7 +25,7 @@ type Hardware interface {
 func gpusToChange(requests []state.Request) []string {
 	var gpus []string
 	for _, r := range requests {
-		if name := gpuName(r.Device); !r.Admin && (r.TimeSlice != 0 || name != r.Device) {
+		if name := state.GPUName(r.Device); !r.Admin && (r.TimeSlice != 0 || name != r.Device) {
 			gpus = append(gpus, name)
 		}
 	}

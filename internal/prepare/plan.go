@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
@@ -95,7 +94,7 @@ func decodeConfigs(all []resourceapi.DeviceAllocationConfiguration) ([]requestCo
 // configFor returns the last config that applies to a result, or the zero Config.
 func configFor(configs []requestConfig, r result) (api.Config, error) {
 	kind := api.GPUConfig
-	if gpuName(r.Device) != r.Device {
+	if state.GPUName(r.Device) != r.Device {
 		kind = api.MIGDeviceConfig
 	}
 	var winner api.Config
@@ -153,15 +152,9 @@ func specDevices(devices []state.Device) []cdi.Device {
 	return converted
 }
 
-// gpuName returns the name of the GPU that a device is, or is a part of.
-func gpuName(device string) string {
-	name, _, _ := strings.Cut(device, "-mig-")
-	return name
-}
-
 // parentOf returns the GPU of a device, even of one that is no longer listed, or the zero GPU.
 func parentOf(snapshot *state.Snapshot, device string) state.GPU {
-	if i := slices.IndexFunc(snapshot.GPUs, func(g state.GPU) bool { return g.Name == gpuName(device) }); i >= 0 {
+	if i := slices.IndexFunc(snapshot.GPUs, func(g state.GPU) bool { return g.Name == state.GPUName(device) }); i >= 0 {
 		return snapshot.GPUs[i]
 	}
 	return state.GPU{}

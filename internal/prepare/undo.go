@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/state"
 )
 
 // undoTimeout keeps an Unprepare well inside the kubelet's deadline.
@@ -29,7 +30,7 @@ func (s *Service) takeDown(ctx context.Context, r *record) error {
 	var gpus []string
 	for _, d := range r.Devices {
 		if changed(d) {
-			gpus = append(gpus, gpuName(d.Name))
+			gpus = append(gpus, state.GPUName(d.Name))
 		}
 	}
 	leave, err := s.gpuGates.enterAll(ctx, gpus)

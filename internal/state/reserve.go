@@ -83,7 +83,9 @@ func (d *DeviceState) Reserve(claim Claim, requests []Request) ([]Device, *Snaps
 	devices := make([]Device, len(requests))
 	for i, r := range requests {
 		device, found := d.snapshot.Device(r.Device)
-		if !found {
+		if parent, _ := d.snapshot.Device(GPUName(r.Device)); !found && parent.Name != "" && parent.GPU == nil {
+			device = parent // Its MIG devices are not known until NVML shows the GPU.
+		} else if !found {
 			return nil, nil, fmt.Errorf("%s is not a device of this node. Delete this pod to have it scheduled on another GPU", r.Device)
 		}
 		if err := r.admit(device); err != nil {

@@ -3,6 +3,7 @@ package state_test
 import (
 	"errors"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -137,6 +138,17 @@ func TestIdleTimeCountsOnlyWhatNVMLHasShown(t *testing.T) {
 		}
 		if got := d.IdleFor(address(0), c.scope, at(c.since)); got != time.Duration(c.want)*time.Minute {
 			t.Errorf("%s: idle for %s, want %dm", c.name, got, c.want)
+		}
+	}
+}
+
+func TestAMIGDeviceOfAGPUThatIsStillBeingDiscoveredIsWorthWaitingFor(t *testing.T) {
+	devices := state.New(state.Enforce)
+	devices.Update(&state.Node{Slots: []state.Slot{{Address: "0000:1a:00.0", Name: "gpu-0"}}})
+	for device, want := range map[string]string{"gpu-0-mig-1g5gb-19-0": "starts by itself", "gpu-1-mig-1g5gb-19-0": "Delete this pod"} {
+		_, _, err := devices.Reserve(state.Claim{UID: "1"}, []state.Request{{Device: device}})
+		if err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s: got error %v, want one that says %q", device, err, want)
 		}
 	}
 }
