@@ -86,8 +86,13 @@ func excused(o Observation, sent history) bool {
 	case o.Kind == KindRecoveryAction:
 		return probeAfter(o, noRepair)
 	case o.Kind == KindXID:
-		wasLost := o.Code == 79 && slices.ContainsFunc(sent, func(l Observation) bool { return l.Kind == KindLost })
-		return wasLost && probeAfter(o, anything) || slices.ContainsFunc(sent, asksForRepair) && probeAfter(o, noRepair)
+		// An answer is evidence if the GPU had gone, or had refused calls until it was reset.
+		silence := KindResetRequired
+		if o.Code == 79 {
+			silence = KindLost
+		}
+		wasSilent := slices.ContainsFunc(sent, func(l Observation) bool { return l.Kind == silence })
+		return wasSilent && probeAfter(o, anything) || slices.ContainsFunc(sent, asksForRepair) && probeAfter(o, noRepair)
 	default:
 		return probeAfter(o, anything)
 	}
