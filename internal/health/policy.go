@@ -208,9 +208,11 @@ func (p Policy) reconsider(r *Record, at time.Time) {
 // lift drops the faults that the probe o is evidence against, once a repeat offender has waited.
 func (p Policy) lift(r *Record, o Observation) {
 	wasOffender := slices.ContainsFunc(r.Faults, Fault.offence)
+	// The probe may have read "no action" just before the driver asked for one.
+	asking := slices.ContainsFunc(r.Faults, func(f Fault) bool { return f.fencingAction() && !p.refutes(o, f) })
 	var standing []Fault
 	for _, f := range r.Faults {
-		if !p.refutes(o, f) {
+		if !p.refutes(o, f) || asking && f.Kind == KindXID && f.Fences {
 			f.PassingSince = time.Time{}
 			standing = append(standing, f)
 			continue

@@ -136,3 +136,10 @@ func TestJudgeLeavesItsRecordAlone(t *testing.T) {
 		}
 	})
 }
+
+func TestAProbeFromBeforeTheRecoveryActionDoesNotLiftItsXID(t *testing.T) {
+	r := judge(testPolicy(), Record{}, xid(0, 95), seen(31, KindRecoveryAction, int(gpu.ActionReset)), asksNothing(30))
+	if !slices.ContainsFunc(r.Faults, func(f Fault) bool { return f.Kind == KindXID && f.Fences }) {
+		t.Errorf("the XID is gone from %+v", r.Faults)
+	}
+}
