@@ -127,10 +127,10 @@ func testShares(t *testing.T, cluster *harness.Cluster) {
 
 func testSharesByMemory(t *testing.T, cluster *harness.Cluster) {
 	t.Parallel()
-	node, _ := migNode(t, cluster.NewNode, sim.Partition{Profile: "3g.20gb"})
-	node.Start("--consumable-shares=memory")
-	for class, memory := range map[string]string{harness.ClassGPU: "15Gi", harness.ClassMIG: "8Gi"} {
-		share := harness.ClaimOptions{Class: class, Memory: memory}
+	for _, share := range []harness.ClaimOptions{{Class: harness.ClassMIG, Memory: "8Gi"}, {Class: harness.ClassGPU, Memory: "15Gi"}} {
+		// Each has a node of its own: the scheduler of 1.34.3 checks a share against the first device in the slice.
+		node, _ := migNode(t, cluster.NewNode, sim.Partition{Profile: "3g.20gb"})
+		node.Start("--consumable-shares=memory")
 		node.MustPrepare(node.Schedule(share))
 		node.MustPrepare(node.Schedule(share))
 		node.WaitUnschedulable(node.Submit(share))
