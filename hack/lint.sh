@@ -43,6 +43,9 @@ tags=$(sources | xargs -0 sed -nE 's|^//go:build (\w+)$|\1|p' | sed -E '/^(ignor
 check "generated files" check_generated
 check "go mod tidy" go mod tidy -diff
 check "go vet" go vet -tags "$tags" ./...
+# Cached findings name their files. Once that checkout is gone, its nolint comments no longer hide them.
+GOLANGCI_LINT_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/gpuward/lint-$(cksum <<<"$PWD" | cut -d' ' -f1)
+export GOLANGCI_LINT_CACHE
 check golangci-lint golangci-lint run --build-tags "$tags" ./...
 check shellcheck check_scripts
 ((${#failed[@]} == 0)) || die "failed: $(printf '%s\n' "${failed[@]}" | paste -sd , | sed 's/,/, /g')"
