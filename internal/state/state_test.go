@@ -2,6 +2,7 @@ package state_test
 
 import (
 	"errors"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -61,16 +62,20 @@ func TestReserveHonoursFencesTolerationsAndAdminAccess(t *testing.T) {
 
 func TestNoDeviceIsHeldTwice(t *testing.T) {
 	d, n := twoGPUs(state.Enforce)
-	var holders, granted atomic.Int32
+	var holders atomic.Int32
 	var claims sync.WaitGroup
+	deadline := time.Now().Add(time.Minute)
 	for i := range 8 {
 		claims.Go(func() {
 			uid := strconv.Itoa(i)
-			for range 500 {
-				if reserve(d, uid, state.Request{Device: "gpu-0"}) != nil {
-					continue
+			for range 200 {
+				for reserve(d, uid, state.Request{Device: "gpu-0"}) != nil {
+					if time.Now().After(deadline) {
+						t.Errorf("claim %s never gets its turn", uid)
+						return
+					}
+					runtime.Gosched()
 				}
-				granted.Add(1)
 				if holders.Add(1) > 1 {
 					t.Error("two claims hold gpu-0")
 				}
@@ -86,9 +91,7 @@ func TestNoDeviceIsHeldTwice(t *testing.T) {
 		report(n, 1, health.KindXID, 95)
 		d.Update(n)
 	}
-	if claims.Wait(); granted.Load() < 500 {
-		t.Errorf("only %d reservations were granted", granted.Load())
-	}
+	claims.Wait()
 }
 
 func TestOnlyNewsWakesReaders(t *testing.T) {
