@@ -8,6 +8,8 @@ BIN_DIR := bin
 
 # NVML's symbols are bound at their first use: the library is loaded late, and older drivers lack some of them.
 GO_LDFLAGS = -X github.com/gpuward/gpuward/internal/version.stamp=$(VERSION) -extldflags=-Wl,-z,lazy
+# gRPC's debug pages call methods by reflection, and with them the linker keeps every method: a third of the binary.
+GO_TAGS = grpcnotrace
 
 # The integration tests use the programs in bin/, and are never cached, as Go cannot see what those depend on.
 INTEGRATION_TEST = GPUWARD_BIN_DIR="$$(realpath "$(BIN_DIR)")" go test -count=1
@@ -15,7 +17,7 @@ INTEGRATION_TEST = GPUWARD_BIN_DIR="$$(realpath "$(BIN_DIR)")" go test -count=1
 .PHONY: build test test-unit test-integration soak bench lint generate gpu-check help
 
 build: ## Build the commands and NVIDIA's CDI hook into bin/
-	go build -ldflags '$(GO_LDFLAGS)' -o "$(BIN_DIR)/" ./cmd/... github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-cdi-hook
+	go build -tags $(GO_TAGS) -ldflags '$(GO_LDFLAGS)' -o "$(BIN_DIR)/" ./cmd/... github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-cdi-hook
 
 test: test-unit test-integration ## Run the unit tests, then the integration tests
 

@@ -34,5 +34,6 @@ toolkit_version=$(go list -m -f '{{.Version}}' "$toolkit")
 # NVML is loaded late, so its symbols cannot be bound at start.
 lazy=-extldflags=-Wl,-z,lazy
 export GOOS=linux GOARCH=$arch CGO_ENABLED=1
-go build -o "$out/" -ldflags "-s -w -X github.com/gpuward/gpuward/internal/version.stamp=${VERSION:-} $lazy" ./cmd/gpuward
+# The Makefile gives the reason for the tag.
+go build -o "$out/" -tags grpcnotrace -ldflags "-s -w -X github.com/gpuward/gpuward/internal/version.stamp=${VERSION:-} $lazy" ./cmd/gpuward
 go build -o "$out/" -ldflags "-s -w -X $toolkit/internal/info.version=$toolkit_version $lazy" "$toolkit/cmd/nvidia-cdi-hook"

@@ -3,12 +3,12 @@
 package control
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
-	"net/rpc"
-	"net/rpc/jsonrpc"
 	"os"
 	"time"
 
@@ -83,42 +83,49 @@ func Listen(path string) (net.Listener, error) {
 	return listener, nil
 }
 
+// answer is what the plugin sends back. A connection carries one request and one answer, as JSON.
+type answer struct {
+	Reply
+	Error string
+}
+
 // Serve answers requests until the listener is closed.
 func Serve(ctx context.Context, listener net.Listener, maintainer Maintainer, devices *state.DeviceState) error {
-	server := rpc.NewServer()
-	if err := server.RegisterName("Maintenance", handler(func(request Request) (Reply, error) {
-		var err error
-		switch request.Verb {
-		case Start:
-			err = maintainer.StartMaintenance(ctx, request.GPUs, request.Duration)
-		case End:
-			err = maintainer.EndMaintenance(ctx, request.GPUs)
-		case Forget:
-			err = maintainer.Forget(ctx, request.GPUs)
-		case Status:
-		default:
-			err = fmt.Errorf("this plugin does not know the command %q", request.Verb)
-		}
-		snapshot := devices.Snapshot()
-		return Reply{snapshot.Maintenance.Until, Summarize(snapshot)}, err
-	})); err != nil {
-		return err
-	}
 	for {
 		conn, err := listener.Accept()
 		if err != nil {
 			return err
 		}
-		go server.ServeCodec(jsonrpc.NewServerCodec(conn))
+		go func() {
+			defer conn.Close()
+			var request Request
+			err := json.NewDecoder(conn).Decode(&request)
+			if err == nil {
+				err = obey(ctx, maintainer, request)
+			}
+			snapshot := devices.Snapshot()
+			a := answer{Reply: Reply{snapshot.Maintenance.Until, Summarize(snapshot)}}
+			if err != nil {
+				a.Error = err.Error()
+			}
+			_ = json.NewEncoder(conn).Encode(a) // It fails only if the command no longer waits.
+		}()
 	}
 }
 
-// handler gives a function the method that net/rpc wants.
-type handler func(Request) (Reply, error)
-
-func (h handler) Do(request Request, reply *Reply) (err error) {
-	*reply, err = h(request)
-	return err
+func obey(ctx context.Context, maintainer Maintainer, request Request) error {
+	switch request.Verb {
+	case Start:
+		return maintainer.StartMaintenance(ctx, request.GPUs, request.Duration)
+	case End:
+		return maintainer.EndMaintenance(ctx, request.GPUs)
+	case Forget:
+		return maintainer.Forget(ctx, request.GPUs)
+	case Status:
+		return nil
+	default:
+		return fmt.Errorf("this plugin does not know the command %q", request.Verb)
+	}
 }
 
 // Do sends a request to the plugin that listens at path.
@@ -130,7 +137,15 @@ func Do(ctx context.Context, path string, request Request) (Reply, error) {
 		return Reply{}, fmt.Errorf("no plugin answers (is gpuward running here, with this --kubelet-plugins-directory-path?): %w", err)
 	}
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
-	var reply Reply
-	err = jsonrpc.NewClient(conn).Call("Maintenance.Do", request, &reply)
-	return reply, err
+	var a answer
+	if err = json.NewEncoder(conn).Encode(request); err == nil {
+		err = json.NewDecoder(conn).Decode(&a)
+	}
+	switch {
+	case err != nil:
+		return Reply{}, fmt.Errorf("the plugin did not answer: %w", cmp.Or(ctx.Err(), err))
+	case a.Error != "":
+		return Reply{}, errors.New(a.Error)
+	}
+	return a.Reply, nil
 }

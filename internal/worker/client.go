@@ -2,158 +2,159 @@ package worker
 
 import (
 	"context"
-	"fmt"
-	"net"
-	"net/rpc"
-	"net/rpc/jsonrpc"
-	"os"
-	"os/exec"
-	"strings"
-	"sync/atomic"
-	"syscall"
+	"encoding/json"
+	"io"
+	"sync"
 	"time"
 
 	"github.com/gpuward/gpuward/internal/gpu"
 )
 
-// maxChildren caps the children that have not been reaped. One that is stuck in the driver
-// survives SIGKILL, and more of them would only get stuck too.
-const maxChildren = 4
-
-// Launcher starts workers. The zero value is ready to use.
-type Launcher struct {
-	children atomic.Int32
-}
-
-// Idle reports whether every worker has exited, so that none holds a GPU open.
-func (l *Launcher) Idle() bool { return l.children.Load() == 0 }
-
 // Worker is a running child. A call returns when its context ends, but goes on in the child.
 type Worker struct {
-	client *rpc.Client
+	requests chan request
+
+	// mu guards waiting and lastID between the callers and the reader of replies.
+	mu      sync.Mutex
+	waiting map[uint64]chan reply
+	lastID  uint64
+
+	// hungUp is closed when no more replies can come, after hangUpErr is set.
+	hungUp    chan struct{}
+	hangUpErr error
+	// exited is closed when the child has been reaped, after err is set.
 	exited chan struct{}
-	// err is why the child exited. It is set before exited is closed.
-	err error
+	err    error
 }
 
-// Start starts a worker that is killed when ctx ends. Nothing waits for it to die.
-func (l *Launcher) Start(ctx context.Context) (*Worker, error) {
-	if n := l.children.Load(); n >= maxChildren {
-		return nil, fmt.Errorf("%d NVML workers are stuck in the driver", n)
-	}
-	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, fmt.Errorf("create the NVML worker's socket: %w", err)
-	}
-	ours, theirs := os.NewFile(uintptr(fds[0]), "worker"), os.NewFile(uintptr(fds[1]), "parent")
-	defer func() { _, _ = ours.Close(), theirs.Close() }()
-	conn, err := net.FileConn(ours)
-	if err != nil {
-		return nil, fmt.Errorf("open the NVML worker's socket: %w", err)
-	}
-
-	var stderr firstLine
-	// This path stays valid when the binary is replaced.
-	cmd := exec.CommandContext(ctx, "/proc/self/exe", Command)
-	cmd.Args[0] = os.Args[0]
-	// Eager binding would end the child over symbols that it never calls.
-	cmd.Env = append(os.Environ(), "LD_BIND_NOW=")
-	cmd.ExtraFiles = []*os.File{theirs}
-	cmd.Stderr = &stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	cmd.WaitDelay = time.Second
-	if err := cmd.Start(); err != nil {
-		_ = conn.Close()
-		return nil, fmt.Errorf("start the NVML worker: %w", err)
-	}
-
-	l.children.Add(1)
-	w := &Worker{client: jsonrpc.NewClient(conn), exited: make(chan struct{})}
-	go func() {
-		_ = cmd.Wait() // ProcessState says the same.
-		_ = w.client.Close()
-		w.err = &gpu.Error{Class: gpu.Stale, Message: strings.TrimSpace(fmt.Sprintf("the NVML worker ended (%s) %s", cmd.ProcessState, stderr.text))}
-		l.children.Add(-1)
-		close(w.exited)
-	}()
-	return w, nil
+// connect returns a Worker whose goroutines end when socket is closed.
+func connect(socket io.ReadWriter) *Worker {
+	w := &Worker{requests: make(chan request), waiting: map[uint64]chan reply{}, hungUp: make(chan struct{}), exited: make(chan struct{})}
+	go w.send(json.NewEncoder(socket))
+	go w.receive(json.NewDecoder(socket))
+	return w
 }
 
-// firstLine keeps the line that explains a crash, and drops the stack dump after it.
-type firstLine struct{ text string }
-
-func (f *firstLine) Write(p []byte) (int, error) {
-	if f.text == "" {
-		const limit = 300
-		f.text, _, _ = strings.Cut(strings.TrimSpace(string(p[:min(len(p), limit)])), "\n")
-	}
-	return len(p), nil
-}
-
-func call[Request, Result any](ctx context.Context, w *Worker, method string, request Request) (result Result, err error) {
-	reply := &Reply[Result]{}
-	select {
-	case <-ctx.Done():
-		return result, context.Cause(ctx)
-	case done := <-w.client.Go("NVML."+method, request, reply, make(chan *rpc.Call, 1)).Done:
-		if done.Error != nil {
-			return result, w.explain(ctx, done.Error)
+// send writes for the callers, who could not give up on a write to a child that has stopped reading.
+func (w *Worker) send(requests *json.Encoder) {
+	for {
+		select {
+		case <-w.hungUp:
+			return
+		case r := <-w.requests:
+			_ = requests.Encode(&r) // It fails only if the child is gone, which receive finds too.
 		}
 	}
-	if reply.Err != nil {
-		return result, reply.Err
-	}
-	return reply.Value, nil
 }
 
-// explain replaces a broken connection by the reason for it, if the child is reaped in time.
-func (w *Worker) explain(ctx context.Context, err error) error {
+func (w *Worker) receive(replies *json.Decoder) {
+	defer close(w.hungUp)
+	for {
+		var r reply
+		if w.hangUpErr = replies.Decode(&r); w.hangUpErr != nil {
+			return
+		}
+		w.mu.Lock()
+		if caller, waits := w.waiting[r.ID]; waits {
+			caller <- r
+		}
+		w.mu.Unlock()
+	}
+}
+
+func (w *Worker) call(ctx context.Context, r request) (reply, error) {
+	answered := make(chan reply, 1)
+	w.mu.Lock()
+	w.lastID++
+	r.ID, w.waiting[w.lastID] = w.lastID, answered
+	w.mu.Unlock()
+	defer func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		delete(w.waiting, r.ID)
+	}()
+
+	for unsent := w.requests; ; {
+		select {
+		case unsent <- r:
+			unsent = nil
+		case a := <-answered:
+			if a.Err != nil {
+				return a, a.Err
+			}
+			return a, nil
+		case <-w.hungUp:
+			if len(answered) == 0 {
+				return reply{}, w.explain(ctx)
+			}
+		case <-ctx.Done():
+			return reply{}, context.Cause(ctx)
+		}
+	}
+}
+
+// explain returns why the child hung up, which is known if it is reaped in time.
+func (w *Worker) explain(ctx context.Context) error {
 	select {
 	case <-w.exited:
 		return w.err
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	case <-time.After(2 * time.Second):
-		return &gpu.Error{Class: gpu.Stale, Message: "the NVML worker hung up: " + err.Error()}
+		return &gpu.Error{Class: gpu.Stale, Message: "the NVML worker hung up: " + w.hangUpErr.Error()}
 	}
+}
+
+// Opened is what NVML says when it is loaded.
+type Opened struct {
+	Driver gpu.Driver
+	Count  int
 }
 
 // Open loads NVML. It must succeed before any other call.
 func (w *Worker) Open(ctx context.Context, root gpu.Root, depth gpu.Depth) (Opened, error) {
-	return call[OpenRequest, Opened](ctx, w, "Open", OpenRequest{root, depth})
+	a, err := w.call(ctx, request{Method: methodOpen, Root: root, Depth: depth})
+	return Opened{a.Driver, a.Count}, err
 }
 
 // Count returns the number of GPUs.
 func (w *Worker) Count(ctx context.Context) (int, error) {
-	return call[struct{}, int](ctx, w, "Count", struct{}{})
+	a, err := w.call(ctx, request{Method: methodCount})
+	return a.Count, err
 }
 
 // Describe returns the GPU at index.
 func (w *Worker) Describe(ctx context.Context, index int) (gpu.GPU, error) {
-	return call[int, gpu.GPU](ctx, w, "Describe", index)
+	a, err := w.call(ctx, request{Method: methodDescribe, Index: index})
+	return a.GPU, err
 }
 
 // Probe reads the state of the described GPU at index.
 func (w *Worker) Probe(ctx context.Context, index int) (gpu.Probe, error) {
-	return call[int, gpu.Probe](ctx, w, "Probe", index)
+	a, err := w.call(ctx, request{Method: methodProbe, Index: index})
+	return a.Probe, err
 }
 
 // Silence returns how long the call in progress for the GPU at index has had no answer from NVML.
 func (w *Worker) Silence(ctx context.Context, index int) (time.Duration, error) {
-	return call[int, time.Duration](ctx, w, "Silence", index)
+	a, err := w.call(ctx, request{Method: methodSilence, Index: index})
+	return a.Silence, err
 }
 
 // Events waits for events, and returns all that are unread.
 func (w *Worker) Events(ctx context.Context) ([]gpu.Event, error) {
-	return call[struct{}, []gpu.Event](ctx, w, "Events", struct{}{})
+	a, err := w.call(ctx, request{Method: methodEvents})
+	return a.Events, err
 }
 
 // CreateInstance creates a MIG device on the GPU at index.
 func (w *Worker) CreateInstance(ctx context.Context, index int, placement gpu.Instance) (struct{}, error) {
-	return call[InstanceRequest, struct{}](ctx, w, "CreateInstance", InstanceRequest{index, placement})
+	_, err := w.call(ctx, request{Method: methodCreateInstance, Index: index, Placement: placement})
+	return struct{}{}, err
 }
 
 // DestroyInstance destroys a MIG device on the GPU at index.
 func (w *Worker) DestroyInstance(ctx context.Context, index int, placement gpu.Instance) (struct{}, error) {
-	return call[InstanceRequest, struct{}](ctx, w, "DestroyInstance", InstanceRequest{index, placement})
+	_, err := w.call(ctx, request{Method: methodDestroyInstance, Index: index, Placement: placement})
+	return struct{}{}, err
 }

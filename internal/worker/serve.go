@@ -6,10 +6,10 @@
 package worker
 
 import (
+	"encoding/json"
 	"errors"
 	"io"
-	"net/rpc"
-	"net/rpc/jsonrpc"
+	"net"
 	"os"
 	"sync"
 	"time"
@@ -37,100 +37,58 @@ type Hardware interface {
 
 // Serve answers the parent until it hangs up, and does not wait for calls in progress.
 func Serve(hardware Hardware) error {
-	server := rpc.NewServer()
-	if err := server.RegisterName("NVML", &service{hardware}); err != nil {
-		return err
-	}
-	socket := os.NewFile(socketFD, "parent")
-	if info, err := socket.Stat(); err != nil || info.Mode()&os.ModeSocket == 0 {
+	socket, err := net.FileConn(os.NewFile(socketFD, "parent"))
+	if err != nil {
 		return errors.New("the worker is started by gpuward itself")
 	}
-	hungUp := make(chan struct{})
-	go server.ServeCodec(jsonrpc.NewServerCodec(watchedConn{socket, sync.OnceFunc(func() { close(hungUp) })}))
-	<-hungUp
+	serve(socket, hardware)
 	return nil
 }
 
-type watchedConn struct {
-	io.ReadWriteCloser
-	onError func()
-}
-
-func (c watchedConn) Read(p []byte) (int, error) {
-	n, err := c.ReadWriteCloser.Read(p)
-	if err != nil {
-		c.onError()
-	}
-	return n, err
-}
-
-// Reply carries an error with its class, which net/rpc would flatten to text.
-type Reply[T any] struct {
-	Value T
-	Err   *gpu.Error
-}
-
-func (r *Reply[T]) set(value T, err error) error {
-	r.Value = value
-	if err != nil {
-		r.Err = &gpu.Error{Message: err.Error()}
-		if cause, ok := errors.AsType[*gpu.Error](err); ok {
-			r.Err.Class = cause.Class
+func serve(socket io.ReadWriter, hardware Hardware) {
+	// sending keeps the replies to overlapping calls apart.
+	var sending sync.Mutex
+	for requests, replies := json.NewDecoder(socket), json.NewEncoder(socket); ; {
+		var r request
+		if requests.Decode(&r) != nil {
+			return
 		}
+		go func() {
+			answer := answer(hardware, r)
+			sending.Lock()
+			defer sending.Unlock()
+			_ = replies.Encode(&answer) // It fails only if the parent is gone, which ends the loop too.
+		}()
 	}
-	return nil
 }
 
-// OpenRequest has the arguments of [Hardware.Open].
-type OpenRequest struct {
-	Root  gpu.Root
-	Depth gpu.Depth
-}
-
-// Opened has the results of [Hardware.Open].
-type Opened struct {
-	Driver gpu.Driver
-	Count  int
-}
-
-// InstanceRequest has the arguments of [Hardware.CreateInstance] and [Hardware.DestroyInstance].
-type InstanceRequest struct {
-	Index     int
-	Placement gpu.Instance
-}
-
-// service gives Hardware the method shape that net/rpc wants.
-type service struct{ hardware Hardware }
-
-func (s *service) Open(request OpenRequest, reply *Reply[Opened]) error {
-	driver, count, err := s.hardware.Open(request.Root, request.Depth)
-	return reply.set(Opened{driver, count}, err)
-}
-
-func (s *service) Count(_ struct{}, reply *Reply[int]) error {
-	return reply.set(s.hardware.Count())
-}
-
-func (s *service) Describe(index int, reply *Reply[gpu.GPU]) error {
-	return reply.set(s.hardware.Describe(index))
-}
-
-func (s *service) Probe(index int, reply *Reply[gpu.Probe]) error {
-	return reply.set(s.hardware.Probe(index))
-}
-
-func (s *service) Silence(index int, reply *Reply[time.Duration]) error {
-	return reply.set(s.hardware.Silence(index), nil)
-}
-
-func (s *service) Events(_ struct{}, reply *Reply[[]gpu.Event]) error {
-	return reply.set(s.hardware.Events())
-}
-
-func (s *service) CreateInstance(request InstanceRequest, reply *Reply[struct{}]) error {
-	return reply.set(struct{}{}, s.hardware.CreateInstance(request.Index, request.Placement))
-}
-
-func (s *service) DestroyInstance(request InstanceRequest, reply *Reply[struct{}]) error {
-	return reply.set(struct{}{}, s.hardware.DestroyInstance(request.Index, request.Placement))
+func answer(hardware Hardware, r request) reply {
+	a := reply{ID: r.ID}
+	var err error
+	switch r.Method {
+	case methodOpen:
+		a.Driver, a.Count, err = hardware.Open(r.Root, r.Depth)
+	case methodCount:
+		a.Count, err = hardware.Count()
+	case methodDescribe:
+		a.GPU, err = hardware.Describe(r.Index)
+	case methodProbe:
+		a.Probe, err = hardware.Probe(r.Index)
+	case methodSilence:
+		a.Silence = hardware.Silence(r.Index)
+	case methodEvents:
+		a.Events, err = hardware.Events()
+	case methodCreateInstance:
+		err = hardware.CreateInstance(r.Index, r.Placement)
+	case methodDestroyInstance:
+		err = hardware.DestroyInstance(r.Index, r.Placement)
+	}
+	if err == nil {
+		return a
+	}
+	failure := &gpu.Error{Message: err.Error()}
+	if cause, ok := errors.AsType[*gpu.Error](err); ok {
+		failure.Class = cause.Class
+	}
+	return reply{ID: r.ID, Err: failure}
 }
