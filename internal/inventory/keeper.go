@@ -8,7 +8,6 @@ package inventory
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math/bits"
 	"sync"
 	"time"
@@ -16,20 +15,18 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
 )
 
 const (
-	requestTimeout = 5 * time.Second
-	firstRetry     = 200 * time.Millisecond
-	maxRetry       = 8 * time.Second
-	jitter         = 0.5
+	firstRetry = 200 * time.Millisecond
+	maxRetry   = 8 * time.Second
 )
 
 // errNoCRD stands for a NotFound that is not about one object.
@@ -100,12 +97,12 @@ func (k *Keeper) Run(ctx context.Context) {
 			return
 		}
 		k.failures++
-		pause := backoff(firstRetry, maxRetry, k.failures)
+		pause := apicall.Backoff(firstRetry, maxRetry, k.failures)
 		switch {
 		case errors.Is(err, errNoCRD) || apierrors.IsForbidden(err):
 			// A server that is starting says so too, and the outage before that must not lengthen this pause.
 			k.lacking++
-			pause = backoff(time.Second, k.config.Recheck, k.lacking)
+			pause = apicall.Backoff(time.Second, k.config.Recheck, k.lacking)
 			if k.lacking == 1 {
 				logger.Info("Warning: GPU objects cannot be kept, so operators can neither list nor hold GPUs; GPUs are still published, prepared and fenced",
 					"reason", err, "remedy", "install the chart with its CRD and RBAC; gpuward needs no restart")
@@ -122,14 +119,9 @@ func (k *Keeper) Run(ctx context.Context) {
 	}
 }
 
-// backoff returns the pause after so many failures.
-func backoff(first, limit time.Duration, failures uint) time.Duration {
-	return wait.Jitter(min(first<<min(failures-1, 16), limit), jitter)
-}
-
 // follow lists the objects, and keeps them until something fails.
 func (k *Keeper) follow(ctx context.Context) error {
-	list, err := request(ctx, "list GPU objects", func(ctx context.Context) (*v1alpha1.GPUList, error) {
+	list, err := apicall.Do(ctx, "list GPU objects", func(ctx context.Context) (*v1alpha1.GPUList, error) {
 		return k.config.GPUs.List(ctx, k.listOptions())
 	})
 	if apierrors.IsNotFound(err) {
@@ -181,15 +173,4 @@ func (k *Keeper) set(name string, object *v1alpha1.GPU) {
 	} else {
 		k.objects[name] = object
 	}
-}
-
-// request makes one API request under its deadline.
-func request[T any](ctx context.Context, what string, do func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	result, err := do(ctx)
-	if err != nil {
-		return result, fmt.Errorf("%s: %w", what, err)
-	}
-	return result, nil
 }

@@ -10,6 +10,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
 )
@@ -61,7 +62,7 @@ func (k *Keeper) sync(ctx context.Context, snapshot *state.Snapshot) (failure er
 	// The garbage collector deletes the objects of a Node that was re-created, so a missing object
 	// puts the owner in doubt.
 	if k.owner.UID == "" || slices.ContainsFunc(snapshot.GPUs, func(g state.GPU) bool { return !k.owns(k.objects[k.objectName(g)]) }) {
-		node, err := request(ctx, "get the Node", func(ctx context.Context) (*corev1.Node, error) {
+		node, err := apicall.Do(ctx, "get the Node", func(ctx context.Context) (*corev1.Node, error) {
 			return k.config.Nodes.Get(ctx, k.config.NodeName, metav1.GetOptions{})
 		})
 		if err != nil {
@@ -92,7 +93,7 @@ func (k *Keeper) owns(object *v1alpha1.GPU) bool {
 func (k *Keeper) syncGPU(ctx context.Context, snapshot *state.Snapshot, g state.GPU) error {
 	name, gpus := k.objectName(g), k.config.GPUs
 	write := func(verb string, do func(context.Context) (*v1alpha1.GPU, error)) error {
-		stored, err := request(ctx, verb+" the GPU object "+name, do)
+		stored, err := apicall.Do(ctx, verb+" the GPU object "+name, do)
 		if err == nil {
 			k.set(name, stored)
 		}
@@ -146,7 +147,7 @@ func (k *Keeper) deleteStrays(ctx context.Context, snapshot *state.Snapshot) err
 		if object.DeletionTimestamp != nil || !succeeded && snapshot.NoNVML != "" {
 			continue
 		}
-		_, err := request(ctx, "delete the GPU object "+object.Name, func(ctx context.Context) (struct{}, error) {
+		_, err := apicall.Do(ctx, "delete the GPU object "+object.Name, func(ctx context.Context) (struct{}, error) {
 			return struct{}{}, k.config.GPUs.Delete(ctx, object.Name, *metav1.NewPreconditionDeleteOptions(string(object.UID)))
 		})
 		if err != nil && !apierrors.IsNotFound(err) {

@@ -10,9 +10,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
 )
@@ -68,11 +68,11 @@ func (w *watcher) await(ctx context.Context, changed <-chan struct{}) error {
 }
 
 func (w *watcher) start(ctx context.Context) error {
-	life := wait.Jitter(watchLife, jitter)
+	life := apicall.Jitter(watchLife)
 	options := w.keeper.listOptions()
 	options.ResourceVersion, options.AllowWatchBookmarks, options.TimeoutSeconds = w.version, true, new(int64(life.Seconds()))
-	ctx, cancel := context.WithTimeout(ctx, life+requestTimeout)
-	unanswered := time.AfterFunc(requestTimeout, cancel)
+	ctx, cancel := context.WithTimeout(ctx, life+apicall.Timeout)
+	unanswered := time.AfterFunc(apicall.Timeout, cancel)
 	stream, err := w.keeper.config.GPUs.Watch(ctx, options)
 	unanswered.Stop()
 	if err != nil {

@@ -5,16 +5,14 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
-	"github.com/gpuward/gpuward/internal/publish"
 	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api"
 )
@@ -27,48 +25,25 @@ import (
 func (p *plugin) inherit(ctx context.Context) {
 	tried := sync.OnceFunc(func() { close(p.inherited) })
 	defer tried()
-	logger := klog.FromContext(ctx)
-	for pauses, first := publish.Backoff(), true; ; first = false {
-		slices, err := p.lookAround(ctx)
-		if err == nil {
-			for _, slice := range slices {
-				for _, device := range slice.Spec.Devices {
-					p.inheritDevice(ctx, device)
-				}
-			}
-			return
-		}
-		if first && ctx.Err() == nil {
-			logger.Error(err, "Cannot read the ResourceSlices; they are published once the API server answers")
-		}
-		p.publisher.Blocked(err)
-		tried()
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pauses.Step()):
+	node, slices, err := p.publisher.Read(ctx, tried)
+	if err != nil {
+		return // The plugin is stopping.
+	}
+	warnOfDevicePlugin(klog.FromContext(ctx), node)
+	for _, slice := range slices {
+		for _, device := range slice.Spec.Devices {
+			p.inheritDevice(ctx, device)
 		}
 	}
 }
 
-// lookAround returns the node's slices, and warns if a device plugin hands out the same GPUs.
-func (p *plugin) lookAround(ctx context.Context) ([]resourceapi.ResourceSlice, error) {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
-	defer cancel()
-	list, err := p.client.ResourceV1().ResourceSlices().List(ctx, publish.ListOptions(p.config.NodeName))
-	if err != nil {
-		return nil, err
-	}
-	// The publisher reports a Node that it cannot get.
-	if node, err := p.client.CoreV1().Nodes().Get(ctx, p.config.NodeName, metav1.GetOptions{}); err == nil {
-		for name, offered := range node.Status.Allocatable {
-			if (name == "nvidia.com/gpu" || strings.HasPrefix(string(name), "nvidia.com/mig-")) && !offered.IsZero() {
-				klog.FromContext(ctx).Info("Warning: the NVIDIA device plugin also serves this node, so a GPU can be given to two pods",
-					"resource", name, "allocatable", offered.String(), "remedy", "remove the device plugin from this node")
-			}
+func warnOfDevicePlugin(logger klog.Logger, node *corev1.Node) {
+	for name, offered := range node.Status.Allocatable {
+		if (name == "nvidia.com/gpu" || strings.HasPrefix(string(name), "nvidia.com/mig-")) && !offered.IsZero() {
+			logger.Info("Warning: the NVIDIA device plugin also serves this node, so a GPU can be given to two pods",
+				"resource", name, "allocatable", offered.String(), "remedy", "remove the device plugin from this node")
 		}
 	}
-	return list.Items, nil
 }
 
 func (p *plugin) inheritDevice(ctx context.Context, device resourceapi.Device) {

@@ -10,28 +10,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"math/bits"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/state"
 )
 
 const (
 	// An outage is over for us at most one stalled request and one pause, with its jitter, after it is.
-	requestTimeout = 5 * time.Second
-	firstRetry     = 100 * time.Millisecond
-	maxRetry       = 4 * time.Second
-	jitter         = 0.5
+	firstRetry = 100 * time.Millisecond
+	maxRetry   = 4 * time.Second
 	// foreignWritePause keeps us from racing another writer at full speed.
 	foreignWritePause = 250 * time.Millisecond
 )
@@ -70,7 +68,7 @@ type Publisher struct {
 	state  *state.DeviceState
 	status atomic.Pointer[Status]
 
-	// The rest belongs to Run.
+	// The rest belongs to Read, and then to Run.
 
 	// stored is what the server held when it last told us, by name. It is nil if that is in doubt.
 	stored map[string]*resourceapi.ResourceSlice
@@ -110,9 +108,17 @@ func New(config Config, devices *state.DeviceState) *Publisher {
 // Status returns the current status.
 func (p *Publisher) Status() Status { return *p.status.Load() }
 
-// Backoff returns the pauses between attempts to reach the API server.
-func Backoff() wait.Backoff {
-	return wait.Backoff{Duration: firstRetry, Factor: 2, Jitter: jitter, Steps: math.MaxInt, Cap: maxRetry}
+// Read returns the Node and the slices that an earlier plugin left, which must not be changed. It
+// waits out an outage, and calls onFailure after each attempt that fails. If it is called at all, Run
+// must follow, and starts from this answer.
+func (p *Publisher) Read(ctx context.Context, onFailure func()) (node *corev1.Node, left []resourceapi.ResourceSlice, err error) {
+	p.retry(ctx, func() error {
+		if node, left, err = p.read(ctx); err != nil {
+			onFailure()
+		}
+		return err
+	})
+	return node, left, err
 }
 
 // Run publishes until ctx ends, and leaves the slices in place. It writes nothing before the state
@@ -124,15 +130,14 @@ func (p *Publisher) Run(ctx context.Context) {
 		return
 	}
 	// rereadAt is when to read the slices from the server again.
-	rereadAt := time.Now().Add(p.resyncDelay())
+	rereadAt := time.Now().Add(apicall.Jitter(p.config.ResyncInterval))
 	rereadWithin := func(d time.Duration) {
 		if at := time.Now().Add(d); at.Before(rereadAt) {
 			rereadAt = at
 		}
 	}
-	rewatch := Backoff()
-	rewatch.Cap = p.config.ResyncInterval
-	pauses := rewatch
+	// shortWatches counts the watches in a row that ended soon after they began.
+	var shortWatches uint
 	for snapshot := p.publish(ctx); snapshot != nil; {
 		select {
 		case <-ctx.Done():
@@ -142,15 +147,16 @@ func (p *Publisher) Run(ctx context.Context) {
 		case <-time.After(time.Until(rereadAt)):
 			p.stored = nil
 			snapshot = p.publish(ctx)
-			rereadAt = time.Now().Add(p.resyncDelay())
+			rereadAt = time.Now().Add(apicall.Jitter(p.config.ResyncInterval))
 		case event, open := <-p.watch.events():
 			if !open {
 				if time.Since(p.watch.started) > maxRetry {
-					pauses = rewatch
+					shortWatches = 0
 				}
 				p.stopWatch()
 				p.support.checked = time.Time{} // The server may come back with other feature gates.
-				rereadWithin(pauses.Step())
+				shortWatches++
+				rereadWithin(apicall.Backoff(firstRetry, p.config.ResyncInterval, shortWatches))
 			} else if !p.knows(event) {
 				rereadWithin(foreignWritePause)
 			}
@@ -158,29 +164,35 @@ func (p *Publisher) Run(ctx context.Context) {
 	}
 }
 
-// resyncDelay spreads out nodes that were started together.
-func (p *Publisher) resyncDelay() time.Duration { return wait.Jitter(p.config.ResyncInterval, jitter) }
-
 // publish retries until the server holds the latest snapshot, which it returns, or ctx ends.
-func (p *Publisher) publish(ctx context.Context) *state.Snapshot {
-	logger := klog.FromContext(ctx)
-	pauses := Backoff()
-	for attempts := uint(1); ; attempts++ {
-		began, snapshot, status := time.Now(), p.state.Snapshot(), p.Status()
-		err := p.sync(ctx, snapshot)
+func (p *Publisher) publish(ctx context.Context) (snapshot *state.Snapshot) {
+	attempts := p.retry(ctx, func() error {
+		snapshot = p.state.Snapshot()
+		return p.sync(ctx, snapshot)
+	})
+	if ctx.Err() != nil {
+		return nil
+	}
+	if was := p.status.Swap(&Status{Published: true}); attempts > 2 || !was.Published {
+		klog.FromContext(ctx).Info("ResourceSlices are in sync", "attempts", attempts, "lag", was.Lag().Round(time.Millisecond))
+	}
+	return snapshot
+}
+
+// retry makes attempts until one succeeds or ctx ends, and returns their number. It records each
+// failure in the status.
+func (p *Publisher) retry(ctx context.Context, attempt func() error) (attempts uint) {
+	for attempts = 1; ; attempts++ {
+		began := time.Now()
+		err := attempt()
 		switch {
-		case ctx.Err() != nil:
-			return nil
-		case err == nil:
-			if attempts > 2 || !status.Published {
-				logger.Info("ResourceSlices are in sync", "attempts", attempts, "lag", status.Lag().Round(time.Millisecond))
-			}
-			p.status.Store(&Status{Published: true})
-			return snapshot
+		case err == nil || ctx.Err() != nil:
+			return attempts
 		case errors.Is(err, context.DeadlineExceeded):
 			p.config.Reconnect()
 		}
 
+		status := p.Status()
 		if status.BehindSince.IsZero() {
 			status.BehindSince = began
 		}
@@ -188,30 +200,12 @@ func (p *Publisher) publish(ctx context.Context) *state.Snapshot {
 		p.status.Store(&status)
 		// One failure is an everyday conflict. Prepare refuses fenced devices whatever the slices say.
 		if attempts > 1 && bits.OnesCount(attempts) == 1 {
-			logger.Error(err, "ResourceSlices are out of sync, and will be tried again", "attempts", attempts, "lag", status.Lag().Round(time.Millisecond))
+			klog.FromContext(ctx).Error(err, "ResourceSlices are out of sync, and will be tried again", "attempts", attempts, "lag", status.Lag().Round(time.Millisecond))
 		}
 		select {
 		case <-ctx.Done():
-			return nil
-		case <-time.After(pauses.Step()):
+			return attempts
+		case <-time.After(apicall.Backoff(firstRetry, maxRetry, attempts)):
 		}
 	}
-}
-
-// request makes one API request under its deadline.
-func request[T any](ctx context.Context, what string, do func(context.Context) (T, error)) (T, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	result, err := do(ctx)
-	if err != nil {
-		return result, fmt.Errorf("%s: %w", what, err)
-	}
-	return result, nil
-}
-
-// Blocked records why Run has not been called yet.
-func (p *Publisher) Blocked(err error) {
-	status := p.Status()
-	status.Err = err
-	p.status.Store(&status)
 }

@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api"
 )
@@ -46,7 +47,7 @@ func (p *Publisher) ask(ctx context.Context) bool {
 		trial := &Render(&state.Snapshot{}, p.config.NodeName, Features{})[0]
 		device.Name = "trial"
 		trial.Spec.Devices = []resourceapi.Device{device}
-		got, err := request(ctx, "try a ResourceSlice", func(ctx context.Context) (*slice, error) {
+		got, err := apicall.Do(ctx, "try a ResourceSlice", func(ctx context.Context) (*slice, error) {
 			return p.config.Slices.Create(ctx, trial, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 		})
 		if err != nil {

@@ -15,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/state"
 )
 
@@ -25,7 +26,7 @@ var errDropped = errors.New("the API server dropped the fields of a feature")
 // sync returns nil only if the server holds the snapshot.
 func (p *Publisher) sync(ctx context.Context, snapshot *state.Snapshot) error {
 	if p.stored == nil {
-		if err := p.read(ctx); err != nil {
+		if _, _, err := p.read(ctx); err != nil {
 			return err
 		}
 	}
@@ -44,20 +45,20 @@ func (p *Publisher) sync(ctx context.Context, snapshot *state.Snapshot) error {
 }
 
 // read asks the server for the Node and its slices, and makes sure that they are watched.
-func (p *Publisher) read(ctx context.Context) error {
-	node, err := request(ctx, "get the Node", func(ctx context.Context) (*corev1.Node, error) {
+func (p *Publisher) read(ctx context.Context) (*corev1.Node, []slice, error) {
+	node, err := apicall.Do(ctx, "get the Node", func(ctx context.Context) (*corev1.Node, error) {
 		return p.config.Nodes.Get(ctx, p.config.NodeName, metav1.GetOptions{})
 	})
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
 	p.owner = metav1.OwnerReference{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID, Controller: new(true)}
 
-	list, err := request(ctx, "list ResourceSlices", func(ctx context.Context) (*resourceapi.ResourceSliceList, error) {
-		return p.config.Slices.List(ctx, ListOptions(p.config.NodeName))
+	list, err := apicall.Do(ctx, "list ResourceSlices", func(ctx context.Context) (*resourceapi.ResourceSliceList, error) {
+		return p.config.Slices.List(ctx, p.listOptions())
 	})
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
 	p.stored = map[string]*slice{}
 	for i := range list.Items {
@@ -68,7 +69,7 @@ func (p *Publisher) read(ctx context.Context) error {
 		p.stopWatch()
 		p.startWatch(ctx, list.ResourceVersion)
 	}
-	return nil
+	return node, list.Items, nil
 }
 
 func (p *Publisher) versions() map[string]string {
@@ -96,7 +97,7 @@ func (p *Publisher) write(ctx context.Context, snapshot *state.Snapshot) error {
 		if s.DeletionTimestamp != nil {
 			continue
 		}
-		_, err := request(ctx, "delete ResourceSlice "+s.Name, func(ctx context.Context) (struct{}, error) {
+		_, err := apicall.Do(ctx, "delete ResourceSlice "+s.Name, func(ctx context.Context) (struct{}, error) {
 			return struct{}{}, p.config.Slices.Delete(ctx, s.Name, metav1.DeleteOptions{})
 		})
 		if err != nil && !apierrors.IsNotFound(err) {
@@ -156,7 +157,7 @@ func (p *Publisher) writeSlice(ctx context.Context, want, have *slice) error {
 	if have != nil && matches(have) {
 		return nil
 	}
-	got, err := request(ctx, "write a ResourceSlice", func(ctx context.Context) (*slice, error) {
+	got, err := apicall.Do(ctx, "write a ResourceSlice", func(ctx context.Context) (*slice, error) {
 		if have == nil {
 			return p.config.Slices.Create(ctx, want, metav1.CreateOptions{})
 		}

@@ -13,11 +13,11 @@ import (
 	"github.com/gpuward/gpuward/pkg/api"
 )
 
-// ListOptions selects the slices of this driver on one node.
-func ListOptions(nodeName string) metav1.ListOptions {
+// listOptions selects the slices of this driver on this node.
+func (p *Publisher) listOptions() metav1.ListOptions {
 	return metav1.ListOptions{FieldSelector: fields.AndSelectors(
 		fields.OneTermEqualSelector(resourceapi.ResourceSliceSelectorDriver, api.DriverName),
-		fields.OneTermEqualSelector(resourceapi.ResourceSliceSelectorNodeName, nodeName),
+		fields.OneTermEqualSelector(resourceapi.ResourceSliceSelectorNodeName, p.config.NodeName),
 	).String()}
 }
 
@@ -44,7 +44,7 @@ func (p *Publisher) startWatch(ctx context.Context, resourceVersion string) {
 	p.watch = w
 	p.watches.Go(func() {
 		defer close(w.received)
-		options := ListOptions(p.config.NodeName)
+		options := p.listOptions()
 		options.ResourceVersion = resourceVersion
 		watcher, err := p.config.Slices.Watch(ctx, options)
 		if err != nil {

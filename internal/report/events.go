@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api"
@@ -25,7 +26,6 @@ import (
 )
 
 const (
-	requestTimeout = 5 * time.Second
 	// maxMessage is what the API server allows in the note of an Event.
 	maxMessage = 1024
 	// An object gets eventBurst Events of one reason at once, and then one for each eventPause.
@@ -147,9 +147,9 @@ func (e *Events) record(ctx context.Context, recorder record.EventRecorder, n no
 	}
 	on(n.pods...)
 	for _, held := range n.claims {
-		getCtx, cancel := context.WithTimeout(ctx, requestTimeout)
-		claim, err := e.config.Claims.ResourceClaims(held.Namespace).Get(getCtx, held.Name, metav1.GetOptions{})
-		cancel()
+		claim, err := apicall.Do(ctx, "get the claim", func(ctx context.Context) (*resourceapi.ResourceClaim, error) {
+			return e.config.Claims.ResourceClaims(held.Namespace).Get(ctx, held.Name, metav1.GetOptions{})
+		})
 		if err == nil && string(claim.UID) == held.UID {
 			on(podsOf(claim)...)
 		} else if err != nil && !apierrors.IsNotFound(err) {

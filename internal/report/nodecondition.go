@@ -11,10 +11,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/state"
 	"github.com/gpuward/gpuward/pkg/api"
@@ -28,17 +28,18 @@ func KeepNodeCondition(ctx context.Context, devices *state.DeviceState, nodes co
 		if err != nil {
 			return
 		}
-		want, pause := nodeCondition(snapshot), interval
+		want, pause := nodeCondition(snapshot), apicall.Jitter(interval)
 		if err := setNodeCondition(ctx, nodes, nodeName, want); err == nil {
 			failures = 0
 		} else if ctx.Err() == nil {
-			pause = min(time.Second<<min(failures, 16), interval)
-			if failures++; bits.OnesCount(failures) == 1 {
+			failures++
+			pause = apicall.Backoff(time.Second, interval, failures)
+			if bits.OnesCount(failures) == 1 {
 				// Only a repair system is kept waiting: the GPUs are fenced all the same.
 				klog.FromContext(ctx).Error(err, "Cannot set the Node's condition, and will try again", "attempts", failures)
 			}
 		}
-		waitCtx, cancel := context.WithTimeout(ctx, wait.Jitter(pause, 0.5))
+		waitCtx, cancel := context.WithTimeout(ctx, pause)
 		_, _ = devices.Await(waitCtx, func(s *state.Snapshot) bool { return nodeCondition(s) != want }) // A timeout is the next turn.
 		cancel()
 		if ctx.Err() != nil {
@@ -66,7 +67,7 @@ func nodeCondition(snapshot *state.Snapshot) corev1.NodeCondition {
 }
 
 func setNodeCondition(ctx context.Context, nodes coreclient.NodeInterface, nodeName string, want corev1.NodeCondition) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, apicall.Timeout)
 	defer cancel()
 	node, err := nodes.Get(ctx, nodeName, metav1.GetOptions{})
 	if err != nil {

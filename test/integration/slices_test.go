@@ -211,7 +211,7 @@ func TestPluginStartsAndUnpreparesWithTheAPIServerAway(t *testing.T) {
 				node.WatchHealth().Wait(harness.StreamUnhealthy, "gpu-0")
 				node.MustUnprepare(claim)
 				node.MustBeGone(claim)
-				plugin.WaitLog("Cannot read the ResourceSlices")
+				plugin.WaitLog("ResourceSlices are out of sync")
 				plugin.WaitNotReady()
 
 				node.Proxy.Heal()
