@@ -179,7 +179,7 @@ func isAdmin(r resourceapi.DeviceRequestAllocationResult) bool {
 
 // addGPUOf adds the physical GPU of a device to a set.
 func addGPUOf(gpus []string, device string) []string {
-	gpu, _, _ := strings.Cut(device, "-mig-")
+	gpu := api.GPUName(device)
 	if slices.Contains(gpus, gpu) {
 		return gpus
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api"
 )
 
 // Hardware changes GPUs. The changes to one GPU are made in the order of the calls, even if a
@@ -25,7 +26,7 @@ type Hardware interface {
 func gpusToChange(requests []state.Request) []string {
 	var gpus []string
 	for _, r := range requests {
-		if name := state.GPUName(r.Device); !r.Admin && (r.TimeSlice != 0 || name != r.Device) {
+		if name := api.GPUName(r.Device); !r.Admin && (r.TimeSlice != 0 || name != r.Device) {
 			gpus = append(gpus, name)
 		}
 	}

@@ -94,7 +94,7 @@ func decodeConfigs(all []resourceapi.DeviceAllocationConfiguration) ([]requestCo
 // configFor returns the last config that applies to a result, or the zero Config.
 func configFor(configs []requestConfig, r result) (api.Config, error) {
 	kind := api.GPUConfig
-	if state.GPUName(r.Device) != r.Device {
+	if api.GPUName(r.Device) != r.Device {
 		kind = api.MIGDeviceConfig
 	}
 	var winner api.Config
@@ -154,7 +154,7 @@ func specDevices(devices []state.Device) []cdi.Device {
 
 // parentOf returns the GPU of a device, even of one that is no longer listed, or the zero GPU.
 func parentOf(snapshot *state.Snapshot, device string) state.GPU {
-	if i := slices.IndexFunc(snapshot.GPUs, func(g state.GPU) bool { return g.Name == state.GPUName(device) }); i >= 0 {
+	if i := slices.IndexFunc(snapshot.GPUs, func(g state.GPU) bool { return g.Name == api.GPUName(device) }); i >= 0 {
 		return snapshot.GPUs[i]
 	}
 	return state.GPU{}

@@ -12,7 +12,7 @@ import (
 
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
-	"github.com/gpuward/gpuward/internal/state"
+	"github.com/gpuward/gpuward/pkg/api"
 )
 
 // undoTimeout keeps an Unprepare well inside the kubelet's deadline.
@@ -30,7 +30,7 @@ func (s *Service) takeDown(ctx context.Context, r *record) error {
 	var gpus []string
 	for _, d := range r.Devices {
 		if changed(d) {
-			gpus = append(gpus, state.GPUName(d.Name))
+			gpus = append(gpus, api.GPUName(d.Name))
 		}
 	}
 	leave, err := s.gpuGates.enterAll(ctx, gpus)

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -114,7 +113,7 @@ func (m *Metrics) WatchClaims(nodeName string, prepared func() []string) {
 			ConstLabels: prometheus.Labels{"node": nodeName, "driver": api.DriverName, "device_type": deviceType},
 		}, func() (count float64) {
 			for _, name := range prepared() {
-				if strings.Contains(name, "-mig-") == (deviceType == api.TypeMIG) {
+				if (api.GPUName(name) != name) == (deviceType == api.TypeMIG) {
 					count++
 				}
 			}

@@ -2,16 +2,9 @@ package state
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/gpuward/gpuward/internal/gpu"
 )
-
-// GPUName returns the name of the GPU that a device is, or is a part of.
-func GPUName(device string) string {
-	name, _, _ := strings.Cut(device, "-mig-")
-	return name
-}
 
 // partitions returns the devices of a GPU in MIG mode, without their condition.
 //

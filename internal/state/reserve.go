@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpuward/gpuward/internal/health"
+	"github.com/gpuward/gpuward/pkg/api"
 )
 
 // Claim identifies a ResourceClaim. One that was recovered from a damaged file may lack its name.
@@ -83,7 +84,7 @@ func (d *DeviceState) Reserve(claim Claim, requests []Request) ([]Device, *Snaps
 	devices := make([]Device, len(requests))
 	for i, r := range requests {
 		device, found := d.snapshot.Device(r.Device)
-		if parent, _ := d.snapshot.Device(GPUName(r.Device)); !found && parent.Name != "" && parent.GPU == nil {
+		if parent, _ := d.snapshot.Device(api.GPUName(r.Device)); !found && parent.Name != "" && parent.GPU == nil {
 			device = parent // Its MIG devices are not known until NVML shows the GPU.
 		} else if !found {
 			return nil, nil, fmt.Errorf("%s is not a device of this node. Delete this pod to have it scheduled on another GPU", r.Device)

@@ -2,9 +2,18 @@
 // gpuward's ResourceSlices or write claims for it.
 package api
 
+import "strings"
+
 // DriverName is the DRA driver that gpuward serves. It is NVIDIA's, so that existing
 // DeviceClasses and claims keep working.
 const DriverName = "gpu.nvidia.com"
+
+// GPUName returns the name of the GPU that a device is, or is a part of: gpu-0 for both gpu-0 and
+// gpu-0-mig-1g5gb-19-0.
+func GPUName(device string) string {
+	name, _, _ := strings.Cut(device, "-mig-")
+	return name
+}
 
 // Device attributes. An attribute that the hardware does not report is left out.
 const (

@@ -17,7 +17,7 @@ func mustInject(t *testing.T, node *harness.Node, faults ...sim.Fault) (release 
 	var releases []func()
 	for _, fault := range faults {
 		release, err := node.Machine.Inject(fault)
-		migCheck(t, err)
+		noError(t, err)
 		releases = append(releases, release)
 	}
 	return func() {
@@ -39,7 +39,7 @@ func TestAGPUThatAnswersOnlyForItsIdentityIsNotRepaired(t *testing.T) {
 	t.Parallel()
 	node := suite.NewNode(t, sim.Config{GPUs: 2})
 	plugin := node.Start()
-	migCheck(t, node.Machine.Lose(1))
+	noError(t, node.Machine.Lose(1))
 	node.WaitFenced("gpu-1")
 	plugin.Kill()
 
@@ -51,7 +51,7 @@ func TestAGPUThatAnswersOnlyForItsIdentityIsNotRepaired(t *testing.T) {
 		faults = append(faults, sim.Fault{Function: "nvmlDeviceGet" + query, GPUs: []int{1}, Return: nvml.ERROR_UNKNOWN})
 	}
 	release := mustInject(t, node, faults...)
-	migCheck(t, node.Machine.Restore(1))
+	noError(t, node.Machine.Restore(1))
 	record := node.Record()
 	node.Start()
 	awaitProbes(t, node, 6)
@@ -65,7 +65,7 @@ func TestAGPUThatDemandedAResetReturnsWhenItAnswers(t *testing.T) {
 	node := suite.NewNode(t, sim.Config{GPUs: 2, Driver: driverBefore565})
 	plugin := node.Start()
 	release := mustInject(t, node, sim.Fault{Function: "nvmlDeviceGetRemappedRows", GPUs: []int{1}, Return: nvml.ERROR_RESET_REQUIRED})
-	migCheck(t, node.Machine.Emit(1, sim.XID{Code: 120, NoLog: true}))
+	noError(t, node.Machine.Emit(1, sim.XID{Code: 120, NoLog: true}))
 	plugin.WaitLog("XID 120")
 	awaitProbes(t, node, 3)
 	node.WaitFenced("gpu-1")
@@ -110,9 +110,9 @@ func TestADeletedHealthFileForgetsNoFence(t *testing.T) {
 	node := suite.NewNode(t, sim.Config{GPUs: 2, Driver: driverBefore565})
 	file := filepath.Join(node.StateDir(), "health.json")
 	plugin := node.Start()
-	migCheck(t, node.Machine.XID(0, 48))
+	noError(t, node.Machine.XID(0, 48))
 	node.WaitFenced("gpu-0")
-	migCheck(t, os.Remove(file))
+	noError(t, os.Remove(file))
 	harness.Eventually(t, "both state files exist", func() bool {
 		_, errHealth := os.Stat(file)
 		_, errNames := os.Stat(filepath.Join(node.StateDir(), "names.json"))
@@ -120,7 +120,7 @@ func TestADeletedHealthFileForgetsNoFence(t *testing.T) {
 	})
 
 	plugin.Kill()
-	migCheck(t, os.Remove(file))
+	noError(t, os.Remove(file))
 	node.Start()
 	node.MustRefuse(node.Claim("gpu-0"), "XID 48")
 }
@@ -140,7 +140,7 @@ func TestCardsKeepTheirNamesAtNewAddressesAndARemovedOneCanBeForgotten(t *testin
 	t.Parallel()
 	node := suite.NewNode(t, sim.Config{GPUs: 2})
 	node.Start().Kill()
-	migCheck(t, node.Machine.RebootWith(func(slot int, g *sim.GPU) { g.PCI, g.Minor = []string{"0000:c1:00.0", "0000:d1:00.0"}[slot], 1-slot }))
+	noError(t, node.Machine.RebootWith(func(slot int, g *sim.GPU) { g.PCI, g.Minor = []string{"0000:c1:00.0", "0000:d1:00.0"}[slot], 1-slot }))
 	plugin := node.Start()
 	waitOfferedExactly(t, node, "gpu-0", "gpu-1")
 	if got, want := *node.Pool().Devices()["gpu-0"].Attributes[api.AttributeUUID].StringValue, node.Machine.GPUs()[0].UUID; got != want {
@@ -154,7 +154,7 @@ func TestCardsKeepTheirNamesAtNewAddressesAndARemovedOneCanBeForgotten(t *testin
 	if result := node.Run("maintenance", "forget", "gpu-1"); result.ExitCode == 0 {
 		t.Error("a GPU that is there was forgotten")
 	}
-	migCheck(t, node.Machine.Remove(1))
+	noError(t, node.Machine.Remove(1))
 	harness.Eventually(t, "the GPU can be forgotten", func() bool { return node.Run("maintenance", "forget", "gpu-1").ExitCode == 0 })
 	harness.Eventually(t, "nothing is reported missing", unhealthy(0))
 	waitOfferedExactly(t, node, "gpu-0")

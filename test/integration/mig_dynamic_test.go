@@ -95,14 +95,14 @@ func TestTheSchedulerDividesGPUsWhereTheClusterCan(t *testing.T) {
 		const low, high = "gpu-0-mig-3g20gb-9-0", "gpu-0-mig-3g20gb-9-4"
 		node, _ := migNode(t, cluster.NewNode)
 		_, err := node.Machine.Inject(sim.Fault{Function: "nvmlDeviceGetGpuInstancePossiblePlacements", Return: nvml.ERROR_UNKNOWN, Times: 10})
-		migCheck(t, err)
+		noError(t, err)
 		node.Start(dynamicMIG)
 		node.WaitOffered(low, high, "gpu-0-mig-1g5gb-19-0")
 
 		withoutCompute := migCreate(t, node, sim.Partition{Profile: "1g.5gb", Start: 1, Computes: []int{}})
 		node.WaitFenced(low, "gpu-0-mig-1g5gb-19-1")
 		node.WaitOffered(high)
-		migCheck(t, node.Machine.DestroyPartition(0, withoutCompute))
+		noError(t, node.Machine.DestroyPartition(0, withoutCompute))
 		node.WaitOffered(low)
 
 		node.MustRun("maintenance", "start")
@@ -120,7 +120,7 @@ func TestTheSchedulerDividesGPUsWhereTheClusterCan(t *testing.T) {
 			claim := node.Claim(broken)
 			node.MustPrepare(claim)
 			record := node.Record()
-			migCheck(t, node.Machine.Emit(0, sim.XID{Code: 95, GI: &node.Machine.MIGDevices(0)[0].GI, RecoveryAction: new(nvml.GPU_RECOVERY_ACTION_NONE)}))
+			noError(t, node.Machine.Emit(0, sim.XID{Code: 95, GI: &node.Machine.MIGDevices(0)[0].GI, RecoveryAction: new(nvml.GPU_RECOVERY_ACTION_NONE)}))
 			overlapping := []string{broken, "gpu-0-mig-2g10gb-14-0", "gpu-0-mig-3g20gb-9-0", "gpu-0-mig-4g20gb-5-0", "gpu-0-mig-7g40gb-0-0"}
 			node.WaitFenced(overlapping...)
 
@@ -167,7 +167,7 @@ func TestADynamicMIGDeviceNeverLeaks(t *testing.T) {
 	const device = "gpu-0-mig-2g10gb-14-2"
 	inject := func(t *testing.T, node *harness.Node, fault sim.Fault) func() {
 		release, err := node.Machine.Inject(fault)
-		migCheck(t, err)
+		noError(t, err)
 		return release
 	}
 	for name, run := range map[string]func(*testing.T, *harness.Node, *harness.Plugin, *harness.Claim){
@@ -176,7 +176,7 @@ func TestADynamicMIGDeviceNeverLeaks(t *testing.T) {
 			node.MustRefuse(claim, "create the MIG device")
 		},
 		"its spec cannot be made": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
-			migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoDeviceNode = true }))
+			noError(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoDeviceNode = true }))
 			node.MustRefuse(claim, "/dev/nvidia0")
 		},
 		"the worker crashes half way": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
@@ -204,10 +204,10 @@ func TestADynamicMIGDeviceNeverLeaks(t *testing.T) {
 		"it is still in use at Unprepare": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
 			node.MustPrepare(claim)
 			mig := node.Machine.MIGDevices(0)[0]
-			migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.Processes = []sim.Process{{PID: 7, GI: mig.GI, CI: mig.CI}} }))
+			noError(t, node.Machine.Update(0, func(g *sim.GPU) { g.Processes = []sim.Process{{PID: 7, GI: mig.GI, CI: mig.CI}} }))
 			node.MustUnprepare(claim)
 			node.MustRefuse(node.Claim("gpu-0-mig-1g5gb-19-3"), device, "overlaps", claim.Name)
-			migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.Processes = nil }))
+			noError(t, node.Machine.Update(0, func(g *sim.GPU) { g.Processes = nil }))
 		},
 		"it is unprepared during maintenance": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
 			node.MustPrepare(claim)
@@ -250,7 +250,7 @@ func TestAnInstanceThatTookThePlaceOfOursIsNotDestroyed(t *testing.T) {
 	claim := node.Claim("gpu-0-mig-2g10gb-14-0")
 	node.MustPrepare(claim)
 	plugin.Kill()
-	migCheck(t, node.Machine.DestroyPartition(0, node.Machine.MIGDevices(0)[0].GI))
+	noError(t, node.Machine.DestroyPartition(0, node.Machine.MIGDevices(0)[0].GI))
 	migCreate(t, node, sim.Partition{Profile: "2g.10gb", Computes: []int{1}})
 
 	node.Start(dynamicMIG)

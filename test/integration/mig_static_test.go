@@ -21,7 +21,7 @@ import (
 func migNode(t *testing.T, newNode func(testing.TB, sim.Config) *harness.Node, partitions ...sim.Partition) (*harness.Node, []int) {
 	t.Helper()
 	node := newNode(t, sim.Config{Profile: "a100x8", GPUs: 2})
-	migCheck(t, node.Machine.SetMIGMode(0, true))
+	noError(t, node.Machine.SetMIGMode(0, true))
 	var ids []int
 	for _, p := range partitions {
 		ids = append(ids, migCreate(t, node, p))
@@ -32,15 +32,8 @@ func migNode(t *testing.T, newNode func(testing.TB, sim.Config) *harness.Node, p
 func migCreate(t *testing.T, node *harness.Node, p sim.Partition) int {
 	t.Helper()
 	id, err := node.Machine.CreatePartition(0, p)
-	migCheck(t, err)
+	noError(t, err)
 	return id
-}
-
-func migCheck(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func waitOfferedExactly(t *testing.T, node *harness.Node, want ...string) {
@@ -112,7 +105,7 @@ func TestAFaultFencesOnlyThePartOfTheGPUThatItIsIn(t *testing.T) {
 			record := node.Record()
 
 			c.xid.Code = 95
-			migCheck(t, node.Machine.Emit(0, c.xid))
+			noError(t, node.Machine.Emit(0, c.xid))
 			harness.Eventually(t, "the XID is counted", func() bool { n, _ := plugin.Metric("gpuward_xids_total", "xid=95"); return n > 0 })
 			spared := slices.DeleteFunc([]string{first, second, third, "gpu-1"}, func(d string) bool { return slices.Contains(c.fenced, d) })
 			waitOfferedExactly(t, node, spared...)
@@ -143,7 +136,7 @@ func TestAChangedMIGLayoutIsFollowedWithoutARestart(t *testing.T) {
 	node.MustPrepare(claim)
 	record := node.Record()
 
-	migCheck(t, node.Machine.DestroyPartition(0, ids[1]))
+	noError(t, node.Machine.DestroyPartition(0, ids[1]))
 	migCreate(t, node, sim.Partition{Profile: "1g.5gb", GI: &ids[1]})
 	migCreate(t, node, sim.Partition{Profile: "1g.5gb", Start: 1})
 	waitOfferedExactly(t, node, kept, "gpu-0-mig-1g5gb-19-0", "gpu-0-mig-1g5gb-19-1", "gpu-1")
@@ -155,7 +148,7 @@ func TestAChangedMIGLayoutIsFollowedWithoutARestart(t *testing.T) {
 	}
 
 	plugin.Kill()
-	migCheck(t, node.Machine.Reboot())
+	noError(t, node.Machine.Reboot())
 	node.Start()
 	waitOfferedExactly(t, node, "gpu-1")
 	if published := slices.Collect(maps.Keys(node.Pool().Devices())); len(published) != 1 {
@@ -167,23 +160,23 @@ func TestAChangedMIGLayoutIsFollowedWithoutARestart(t *testing.T) {
 func TestAMIGDeviceIsPreparedWithItsCapabilityNodesOrNotAtAll(t *testing.T) {
 	t.Parallel()
 	node, _ := migNode(t, suite.NewNode, sim.Partition{Profile: "1g.5gb"})
-	migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = true }))
+	noError(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = true }))
 	node.Start()
 	claim := node.Claim("gpu-0-mig-1g5gb-19-0")
 	devices := filepath.Join(node.Machine.Root(), "proc/devices")
-	migCheck(t, os.Rename(devices, devices+".away"))
+	noError(t, os.Rename(devices, devices+".away"))
 	node.MustRefuse(claim, "/dev/nvidia-caps/nvidia-cap", "proc/devices")
-	migCheck(t, os.Rename(devices+".away", devices))
+	noError(t, os.Rename(devices+".away", devices))
 
 	// The numbers serve where the host has no node.
 	for _, c := range []struct {
 		onHost bool
 		field  string
 	}{{false, " type: c"}, {true, " hostPath: " + node.Machine.Root() + "/dev/nvidia-caps/"}} {
-		migCheck(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = !c.onHost }))
+		noError(t, node.Machine.Update(0, func(g *sim.GPU) { g.NoCapabilityNodes = !c.onHost }))
 		node.MustPrepare(claim)
 		content, err := os.ReadFile(node.CDIFile(claim))
-		migCheck(t, err)
+		noError(t, err)
 		spec := string(content)
 		if strings.Count(spec, " path: /dev/nvidia-caps/nvidia-cap") != 2 || strings.Count(spec, c.field) != 2 || !strings.Contains(spec, " path: /dev/nvidia0") {
 			t.Errorf("the spec lacks the GPU, or one of two capability nodes with%s:\n%s", c.field, spec)
@@ -199,7 +192,7 @@ func TestTheSpecOfAMIGDeviceThatIsGoneCannotOpenItsSuccessor(t *testing.T) {
 	node.MustPrepare(claim)
 	hasSpec := func() bool { _, err := os.Stat(node.CDIFile(claim)); return err == nil }
 
-	migCheck(t, node.Machine.DestroyPartition(0, ids[0]))
+	noError(t, node.Machine.DestroyPartition(0, ids[0]))
 	migCreate(t, node, sim.Partition{Profile: "1g.5gb", Start: 3, GI: &ids[0]})
 	harness.Eventually(t, "the spec is withdrawn", func() bool { return !hasSpec() })
 	migCreate(t, node, sim.Partition{Profile: "1g.5gb"})

@@ -154,7 +154,7 @@ func (d *divided) callAtOnce() {
 	calls.Wait()
 	for c, err := range errs {
 		if c.prepared {
-			migCheck(d.t, *err)
+			noError(d.t, *err)
 			c.prepared = false
 			delete(errs, c)
 		}
@@ -181,7 +181,7 @@ func (d *divided) failOneCall() {
 	}
 	fault := sim.Fault{Function: functions[d.rand.IntN(len(functions))], Times: 1, Return: nvml.ERROR_UNKNOWN, Crash: d.rand.IntN(3) == 0}
 	release, err := d.node.Machine.Inject(fault)
-	migCheck(d.t, err)
+	noError(d.t, err)
 	d.releases = append(d.releases, release)
 }
 
@@ -205,13 +205,13 @@ func (d *divided) kill() {
 // loseGPU has every claim leave while a GPU cannot be reached.
 func (d *divided) loseGPU() {
 	slot := d.rand.IntN(2)
-	migCheck(d.t, d.node.Machine.Lose(slot))
+	noError(d.t, d.node.Machine.Lose(slot))
 	for _, c := range d.claims {
 		if c.prepared {
 			d.call(c)
 		}
 	}
-	migCheck(d.t, d.node.Machine.Restore(slot))
+	noError(d.t, d.node.Machine.Restore(slot))
 	d.quiet()
 }
 
@@ -220,7 +220,7 @@ func (d *divided) faultInInstance() {
 	d.quiet()
 	migs := d.node.Machine.MIGDevices(0)
 	mig := migs[d.rand.IntN(len(migs))]
-	migCheck(d.t, d.node.Machine.Emit(0, sim.XID{Code: 95, GI: &mig.GI, NoEffect: true}))
+	noError(d.t, d.node.Machine.Emit(0, sim.XID{Code: 95, GI: &mig.GI, NoEffect: true}))
 	harness.Eventually(d.t, "the instance is fenced", func() bool { n, _ := d.plugin.Metric("gpuward_gpu_fenced"); return n > 0 })
 	for _, c := range d.claims {
 		if c.needs == fmt.Sprintf("%s@%d", mig.Profile, mig.Start) {
@@ -234,7 +234,7 @@ func (d *divided) faultInInstance() {
 
 func (d *divided) reboot() {
 	d.plugin.Kill()
-	migCheck(d.t, d.node.Machine.Reboot())
+	noError(d.t, d.node.Machine.Reboot())
 	migCreate(d.t, d.node, dividedStatic())
 	for _, c := range d.claims {
 		c.prepared = false

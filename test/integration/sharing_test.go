@@ -28,7 +28,7 @@ func TestAPlainClaimCallsNoSetterAndAnUnsupportedOneIsRefused(t *testing.T) {
 	t.Parallel()
 	node := suite.NewNode(t, sim.Config{Profile: "t4x1"})
 	_, err := node.Machine.Inject(sim.Fault{Function: "nvidia-smi", Return: nvml.ERROR_NOT_SUPPORTED})
-	migCheck(t, err)
+	noError(t, err)
 	node.Start()
 	plain := node.Claim("gpu-0")
 	node.MustPrepare(plain)
@@ -61,12 +61,12 @@ func TestATimeSliceIsUndone(t *testing.T) {
 		},
 		"if the next GPU refuses it": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
 			_, err := node.Machine.Inject(sim.Fault{Function: "nvidia-smi", GPUs: []int{1}, Return: nvml.ERROR_NOT_SUPPORTED})
-			migCheck(t, err)
+			noError(t, err)
 			node.MustRefuse(claim, "gpu-1", "time slice")
 		},
 		"if the plugin is killed half way": func(t *testing.T, node *harness.Node, plugin *harness.Plugin, claim *harness.Claim) {
 			release, err := node.Machine.Inject(sim.Fault{Function: "nvidia-smi", GPUs: []int{1}, Hang: true, Return: nvml.ERROR_UNKNOWN})
-			migCheck(t, err)
+			noError(t, err)
 			go func() { _, _ = node.Prepare(claim) }()
 			harness.Eventually(t, "the second GPU is being set", func() bool {
 				return node.Machine.GPUs()[0].TimeSlice == 3 && node.Machine.InFlight("nvidia-smi") > 0
@@ -78,11 +78,11 @@ func TestATimeSliceIsUndone(t *testing.T) {
 		},
 		"later, where a GPU is lost": func(t *testing.T, node *harness.Node, _ *harness.Plugin, claim *harness.Claim) {
 			node.MustPrepare(claim)
-			migCheck(t, node.Machine.Lose(0))
+			noError(t, node.Machine.Lose(0))
 			node.WaitFenced("gpu-0")
 			node.MustUnprepare(claim)
 			node.MustPrepare(node.Claim("gpu-1"))
-			migCheck(t, node.Machine.Restore(0))
+			noError(t, node.Machine.Restore(0))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -120,7 +120,7 @@ func testShares(t *testing.T, cluster *harness.Cluster) {
 	}
 
 	node.MustPrepare(other)
-	migCheck(t, node.Machine.XID(0, 48))
+	noError(t, node.Machine.XID(0, 48))
 	node.WaitFenced("gpu-0")
 	node.MustRefuse(first, "XID 48")
 }

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/gpuward/gpuward/pkg/api"
 )
 
 // Fields by which GPUs can be selected.
@@ -58,5 +60,5 @@ func UnnamedDevice(pciAddress string) string {
 // HasDevice reports whether a device of the GPU's node is the GPU or a part of it. It also knows
 // MIG devices that claims still name but that are gone from the status.
 func (g *GPU) HasDevice(name string) bool {
-	return name == g.Spec.Device || strings.HasPrefix(name, g.Spec.Device+"-mig-")
+	return api.GPUName(name) == g.Spec.Device
 }
