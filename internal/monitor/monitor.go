@@ -11,8 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"k8s.io/klog/v2"
-
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
@@ -76,7 +74,7 @@ type Monitor struct {
 	node    state.Node
 	store   *store
 	journal journal
-	// tendAt is when a drill, a wait or the maintenance next runs out, or zero.
+	// tendAt is when a commit is due, or a drill, a wait or the maintenance next runs out, or zero.
 	tendAt time.Time
 }
 
@@ -150,8 +148,7 @@ func (m *Monitor) loop(ctx context.Context) {
 		case <-tend:
 			m.commit(ctx)
 		case batch := <-m.channel.Batches():
-			m.judge(ctx, batch)
-			m.commit(ctx)
+			m.receive(ctx, batch)
 		case change := <-m.changes:
 			change()
 		case <-settle.C:
@@ -184,54 +181,6 @@ func (m *Monitor) change(ctx context.Context, f func(*state.Node)) bool {
 		<-done
 		return true
 	}
-}
-
-func (m *Monitor) judgeUnread(ctx context.Context) {
-	select {
-	case batch := <-m.channel.Batches():
-		m.judge(ctx, batch)
-	default:
-	}
-}
-
-func (m *Monitor) judge(ctx context.Context, batch *health.Batch) {
-	m.noticeReboot(ctx)
-	for _, o := range batch.Observations() {
-		if m.state.Mode() == state.Off && (o.Kind != health.KindBlind || o.Address != "") {
-			continue
-		}
-		if (o.Kind == health.KindLost || o.Kind == health.KindMissing) && m.config.Sysfs.PassedThrough(o.Address) {
-			continue // NVML has noticed before the next scan of the bus.
-		}
-		// An NVSwitch serves every GPU, so only its fatal errors are held against them.
-		if o.Kind != health.KindSXid || o.Fatal {
-			m.node.Judge(m.policy, o)
-		}
-		if o.Kind == health.KindXID && o.Detail != detailNoXID || o.Kind == health.KindSXid {
-			m.count(ctx, o)
-		}
-		if o.Source == health.SourceEvent || o.Source == health.SourceKernelLog {
-			m.prompt(o.Address)
-		}
-	}
-	if batch.Cursor != nil {
-		m.store.cursor = batch.Cursor
-	}
-}
-
-// noticeReboot matters where a process outlives a boot, as on a simulated or a restored machine.
-func (m *Monitor) noticeReboot(ctx context.Context) {
-	if bootID, err := m.config.Procfs.BootID(); err == nil && bootID != "" && bootID != m.node.BootID {
-		m.store.reboot(ctx, &m.node, bootID)
-	}
-}
-
-// commit saves before it publishes, so that no verdict that anyone has seen is lost in a kill.
-func (m *Monitor) commit(ctx context.Context) {
-	m.tendAt = m.node.Tend(time.Now(), m.state.Mode())
-	m.store.save(ctx, &m.node, essentials)
-	m.state.Update(&m.node)
-	m.journal.record(klog.FromContext(ctx), m.state.Snapshot(), m.state.Mode(), m.counters)
 }
 
 // report sends a fact that was seen just now.

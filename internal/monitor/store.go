@@ -16,6 +16,7 @@ import (
 
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
+	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/state"
 )
 
@@ -102,6 +103,13 @@ func (s *store) reboot(ctx context.Context, node *state.Node, bootID string) {
 	if s.cursor != nil {
 		s.cursor = new(uint64)
 	}
+}
+
+// canReplay reports whether a restart would find all the observations again, in the kernel log after the
+// saved cursor.
+func (s *store) canReplay(observations []health.Observation) bool {
+	return s.saved[everything].KernelLogCursor != nil &&
+		!slices.ContainsFunc(observations, func(o health.Observation) bool { return o.Source != health.SourceKernelLog })
 }
 
 // save writes the health file if it differs from node at the given level of detail. A stuck disk

@@ -1,6 +1,7 @@
 package publish
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -85,10 +86,10 @@ func (p *Publisher) write(ctx context.Context, snapshot *state.Snapshot) error {
 	defer func() { p.lastVersions = p.versions() }()
 	want := Render(snapshot, p.config.NodeName, p.support.Features)
 	have, obsolete := p.match(len(want))
-	generation := nextGeneration(want, have, obsolete)
 	for i := range want {
-		want[i].Spec.Pool.Generation = generation
 		want[i].OwnerReferences = []metav1.OwnerReference{p.owner}
+	}
+	for _, i := range plan(want, have, obsolete) {
 		if err := p.writeSlice(ctx, &want[i], have[i]); err != nil {
 			return err
 		}
@@ -125,44 +126,52 @@ func (p *Publisher) match(count int) (have, obsolete []*slice) {
 	return have, obsolete
 }
 
-// nextGeneration keeps the pool's generation if one update makes the pool right. Any larger change
-// takes a new generation, which the scheduler ignores until all of its slices are there.
-func nextGeneration(want []slice, have, obsolete []*slice) int64 {
+// plan gives the wanted slices their pool generation, and returns the positions of those that must
+// be written. The generation stays if one write makes the pool right. Any larger change takes a new
+// one, which the scheduler ignores until all of its slices are there.
+func plan(want []slice, have, obsolete []*slice) (outdated []int) {
 	var newest int64
 	for _, s := range slices.Concat(have, obsolete) {
 		if s != nil {
 			newest = max(newest, s.Spec.Pool.Generation)
 		}
 	}
-	changes := 0
+	renew := slices.ContainsFunc(obsolete, func(s *slice) bool { return s.Spec.Pool.Generation == newest })
 	for i, s := range have {
-		if s == nil || s.Spec.Pool.Generation != newest {
-			return newest + 1
-		}
-		spec := want[i].Spec
-		if spec.Pool.Generation = newest; !equality.Semantic.DeepEqual(spec, s.Spec) {
-			changes++
+		want[i].Spec.Pool.Generation = newest
+		if renew = renew || s == nil || s.Spec.Pool.Generation != newest; !renew && !same(&want[i], s) {
+			outdated = append(outdated, i)
 		}
 	}
-	if changes > 1 || slices.ContainsFunc(obsolete, func(s *slice) bool { return s.Spec.Pool.Generation == newest }) {
-		return newest + 1
+	if !renew && len(outdated) <= 1 {
+		return outdated
 	}
-	return newest
+	outdated = nil
+	for i := range want {
+		want[i].Spec.Pool.Generation = newest + 1
+		outdated = append(outdated, i)
+	}
+	return outdated
+}
+
+func same(a, b *slice) bool {
+	// Comparing the encodings is much quicker, but two of them may spell one quantity differently.
+	specA, errA := a.Spec.Marshal()
+	specB, errB := b.Spec.Marshal()
+	sameSpec := errA == nil && errB == nil && bytes.Equal(specA, specB) || equality.Semantic.DeepEqual(&a.Spec, &b.Spec)
+	return sameSpec && equality.Semantic.DeepEqual(a.OwnerReferences, b.OwnerReferences)
 }
 
 func (p *Publisher) writeSlice(ctx context.Context, want, have *slice) error {
-	matches := func(s *slice) bool {
-		return equality.Semantic.DeepEqual(want.Spec, s.Spec) && equality.Semantic.DeepEqual(want.OwnerReferences, s.OwnerReferences)
-	}
-	if have != nil && matches(have) {
-		return nil
-	}
 	got, err := apicall.Do(ctx, "write a ResourceSlice", func(ctx context.Context) (*slice, error) {
 		if have == nil {
 			return p.config.Slices.Create(ctx, want, metav1.CreateOptions{})
 		}
-		update := have.DeepCopy()
-		update.Spec, update.OwnerReferences = want.Spec, want.OwnerReferences
+		update := &slice{ObjectMeta: have.ObjectMeta, Spec: want.Spec}
+		update.OwnerReferences = want.OwnerReferences
+		// This turns off the tracking of who set each field, which is much of the server's work for
+		// a slice. We set all of them.
+		update.ManagedFields = []metav1.ManagedFieldsEntry{{}}
 		return p.config.Slices.Update(ctx, update, metav1.UpdateOptions{})
 	})
 	if err != nil {
@@ -173,7 +182,7 @@ func (p *Publisher) writeSlice(ctx context.Context, want, have *slice) error {
 		p.learn(ctx, kept)
 		return errDropped
 	}
-	if !matches(got) {
+	if !same(want, got) {
 		return fmt.Errorf("the API server stored ResourceSlice %s with changes, as a mutating webhook would make", got.Name)
 	}
 	klog.FromContext(ctx).V(2).Info("ResourceSlice written", "name", got.Name, "devices", len(got.Spec.Devices))

@@ -31,17 +31,22 @@ type fencer struct {
 // measureStartAndFault starts the plugins on new nodes in each round, and breaks every GPU once.
 func (l *lab) measureStartAndFault(b *testing.B) {
 	// The pause outlasts what follows a fault, such as the recovery action and the probe that finds it.
-	const rounds, pause = 5, 300 * time.Millisecond
-	faults := l.comparison.add("XID to stored slice", "ms", atMost(1, peerTuned))
+	const rounds, pause = 12, 300 * time.Millisecond
+	logged := l.comparison.add("XID to stored slice", "ms", atMost(1, peerTuned))
+	unlogged := l.comparison.add("The same, if the kernel log is silent", "ms")
 	starts := l.comparison.add("Start to first slice", "ms", atMost(1, peerTuned))
 	for round := range rounds {
+		faults, xid := logged, sim.XID{Code: fatalXID, NoLog: round%3 == 2}
+		if xid.NoLog {
+			faults = unlogged
+		}
 		plugins := map[column]*plugin{}
 		var fencers []fencer
 		for _, c := range inTurn(round, l.contenders) {
 			p := l.bypassProxy(l.place(b, c, sim.Config{}))
 			starts.addTime(p.column, p.start())
 			plugins[p.column] = p
-			fencers = append(fencers, fencer{p.column, watchSlices(b, p.node), func(slot int) error { return p.node.Machine.XID(slot, fatalXID) }})
+			fencers = append(fencers, fencer{p.column, watchSlices(b, p.node), func(slot int) error { return p.node.Machine.Emit(slot, xid) }})
 			time.Sleep(pause)
 		}
 		fencers = append(fencers, l.bareUpdates(b, plugins[ours].node.Pool()[0].Spec))
@@ -75,6 +80,7 @@ func (l *lab) bareUpdates(b *testing.B, spec resourceapi.ResourceSliceSpec) fenc
 	return fencer{floor, watchSlices(b, node), func(slot int) (err error) {
 		i := slices.IndexFunc(slice.Spec.Devices, func(d resourceapi.Device) bool { return d.Name == fmt.Sprint("gpu-", slot) })
 		slice.Spec.Devices[i].Taints = []resourceapi.DeviceTaint{{Key: api.TaintXID, Effect: resourceapi.DeviceTaintEffectNoSchedule}}
+		slice.ManagedFields = []metav1.ManagedFieldsEntry{{}} // The cheapest update tracks no fields.
 		slice, err = client.ResourceSlices().Update(b.Context(), slice, metav1.UpdateOptions{})
 		return err
 	}}

@@ -45,6 +45,15 @@ func (k kubelet) prepare(claim *harness.Claim) time.Duration {
 	return timed(func() { must(k.b, k.tryPrepare(claim)) })
 }
 
+func (k kubelet) ping() time.Duration {
+	return timed(func() {
+		ctx, cancel := context.WithTimeout(k.b.Context(), harness.Patience)
+		defer cancel()
+		_, err := k.client.NodePrepareResources(ctx, &drapb.NodePrepareResourcesRequest{})
+		must(k.b, err)
+	})
+}
+
 func (k kubelet) unprepare(claim *harness.Claim) time.Duration {
 	return timed(func() {
 		ctx, cancel := context.WithTimeout(k.b.Context(), harness.Patience)

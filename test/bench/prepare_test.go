@@ -11,19 +11,24 @@ import (
 	"github.com/gpuward/gpuward/test/harness"
 )
 
+// pace lets a plugin fall idle between two calls, as it does between pods.
+const pace = 300 * time.Millisecond
+
 // preparer is a plugin, or the floor: the one GET of the claim that the kubelet's protocol forces on any plugin.
 type preparer struct {
 	column    column
 	node      *harness.Node
 	prepare   func(*harness.Claim) error
 	unprepare func(*harness.Claim) time.Duration
+	// ping is a Prepare of no claim, which takes as long as the kubelet's socket does. The floor has none.
+	ping func() time.Duration
 }
 
 func (l *lab) measurePrepare(b *testing.B) {
 	var preparers []preparer
 	for _, p := range l.startAll(b) {
 		k := connect(b, p.node)
-		preparers = append(preparers, preparer{p.column, p.node, k.tryPrepare, k.unprepare})
+		preparers = append(preparers, preparer{p.column, p.node, k.tryPrepare, k.unprepare, k.ping})
 	}
 	client, err := resourceclient.NewForConfig(l.account)
 	must(b, err)
@@ -37,6 +42,7 @@ func (l *lab) measurePrepare(b *testing.B) {
 		unprepare: func(*harness.Claim) time.Duration { return 0 },
 	})
 	l.preparePaced(b, preparers)
+	l.pingPaced(preparers[:len(preparers)-1])
 	l.prepareBackToBack(b, preparers)
 	l.prepareAtOnce(b, preparers)
 }
@@ -51,7 +57,7 @@ func claimsFor(preparers []preparer, count int) map[column][]*harness.Claim {
 }
 
 func (l *lab) preparePaced(b *testing.B, preparers []preparer) {
-	const rounds, pace = 100, 300 * time.Millisecond
+	const rounds = 100
 	prepares := l.comparison.add("Prepare, one per 300 ms", "ms", atMost(0.5, peerTuned), atMost(1.5, floor))
 	unprepares := l.comparison.add("Unprepare", "ms")
 	claims := claimsFor(preparers, rounds)
@@ -68,8 +74,20 @@ func (l *lab) preparePaced(b *testing.B, preparers []preparer) {
 	}
 }
 
+func (l *lab) pingPaced(plugins []preparer) {
+	const rounds = 50
+	pings := l.comparison.add("Prepare of no claim, one per 300 ms", "ms")
+	turn := time.Tick(pace / time.Duration(len(plugins)))
+	for round := range rounds {
+		for _, p := range inTurn(round, plugins) {
+			<-turn
+			pings.addTime(p.column, p.ping())
+		}
+	}
+}
+
 func (l *lab) prepareBackToBack(b *testing.B, preparers []preparer) {
-	const rounds, run = 4, 30
+	const rounds, run = 12, 25
 	prepares := l.comparison.add("Prepare, back to back", "ms", atMost(0.5, peerTuned))
 	claims := claimsFor(preparers, rounds*run)
 	for round := range rounds {
