@@ -68,13 +68,13 @@ linters:
     #     → {state, checkpoint, worker, hardware, cdi, kmsg} → health → gpu
     #
     # Anyone may import the leaves, internal/atomicfile, internal/version and pkg/api, and internal/host, which sits on gpu.
-    # The services share internal/apicall, a leaf too.
+    # internal/apicall and internal/beat are leaves too.
     # Tests may reach across layers, to set a scene.
     depguard:
       rules:
         leaves:
           list-mode: lax
-          files: ["**/internal/apicall/**", "**/internal/atomicfile/**", "**/internal/version/**", "**/internal/gpu/**", "!$test"]
+          files: ["**/internal/apicall/**", "**/internal/atomicfile/**", "**/internal/beat/**", "**/internal/version/**", "**/internal/gpu/**", "!$test"]
           deny: &upward
             - {pkg: github.com/gpuward/gpuward/internal, desc: imports point down only}
           allow:
@@ -129,6 +129,7 @@ linters:
             - *version
             - *gpu
             - github.com/gpuward/gpuward/internal/apicall
+            - github.com/gpuward/gpuward/internal/beat
             - github.com/gpuward/gpuward/internal/cdi
             - github.com/gpuward/gpuward/internal/checkpoint
             - github.com/gpuward/gpuward/internal/health

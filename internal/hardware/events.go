@@ -13,7 +13,9 @@ import (
 )
 
 const (
-	waitTimeout = time.Second
+	// The waits on a set are short while GPUs are still being registered with it, and grow up to maxWait.
+	waitStep = 500 * time.Millisecond
+	maxWait  = 5 * time.Second
 	// minPause and maxPause bound the pause after a wait that fails or returns at once.
 	minPause = 50 * time.Millisecond
 	maxPause = 5 * time.Second
@@ -44,6 +46,8 @@ type eventSet struct {
 	mu sync.RWMutex
 	// used is set once a GPU is registered, and spoiled once the set must be replaced.
 	used, spoiled atomic.Bool
+	// timeout is that of the last wait. It belongs to the pump.
+	timeout time.Duration
 }
 
 func newEventPump(s *Session) *eventPump {
@@ -103,7 +107,8 @@ func (p *eventPump) run() {
 // wait waits for one event, and reports whether the set still works.
 func (p *eventPump) wait(set *eventSet) bool {
 	start := time.Now()
-	data, ret := set.Wait(uint32(waitTimeout.Milliseconds()))
+	set.timeout = min(set.timeout+waitStep, maxWait)
+	data, ret := set.Wait(uint32(set.timeout.Milliseconds()))
 	switch ret {
 	case nvml.SUCCESS:
 		p.post(p.convert(data))

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gpuward/gpuward/internal/beat"
 )
 
 const (
@@ -38,7 +40,7 @@ func newBell(path string, fd int, info fs.FileInfo) *os.File {
 func (l *Log) Wait(ctx context.Context) {
 	start, least := time.Now(), minWait
 	// This fails without a bell, and for a device that cannot be waited for, such as /dev/null.
-	if err := l.bell.SetReadDeadline(start.Add(maxWait)); err != nil {
+	if err := l.bell.SetReadDeadline(start.Add(beat.Next(maxWait))); err != nil {
 		least = pollInterval
 	} else {
 		defer context.AfterFunc(ctx, func() { _ = l.bell.SetReadDeadline(start) })()

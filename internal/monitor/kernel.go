@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/gpuward/gpuward/internal/beat"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/kmsg"
@@ -29,7 +30,7 @@ func (k *kernelReader) run(ctx context.Context) {
 	for ctx.Err() == nil {
 		if k.log != nil {
 			k.log.Wait(ctx)
-		} else if k.failure != "" && !sleep(ctx, k.monitor.config.ProbeInterval) {
+		} else if k.failure != "" && !beat.Wait(ctx, k.monitor.config.ProbeInterval) {
 			return
 		}
 		k.read(ctx)

@@ -7,6 +7,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/beat"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/state"
@@ -73,9 +74,8 @@ func (l *lane) run(ctx context.Context, firstPassDone func()) {
 		if time.Now().Before(eagerUntil) {
 			next = interval / 5
 		}
-		// The lanes keep one beat, so that the processes wake once for all of them.
 		checked := time.Now()
-		if l.rest(ctx, next-checked.Sub(l.session.began)%next, l.prompted) {
+		if l.rest(ctx, beat.Next(next), l.prompted) {
 			eagerUntil = time.Now().Add(interval) // The recovery action lags behind the event.
 		}
 		l.rest(ctx, minGap-time.Since(checked), nil)

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gpuward/gpuward/internal/beat"
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
@@ -125,7 +126,7 @@ func (m *Monitor) Run(ctx context.Context) {
 			sources.Go(func() { kernel.run(ctx) })
 		}
 		sources.Go(func() { m.superviseNVML(ctx) })
-		for sleep(ctx, m.config.ProbeInterval) {
+		for beat.Wait(ctx, m.config.ProbeInterval) {
 			m.scanBus(ctx)
 		}
 	})

@@ -11,6 +11,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/beat"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/state"
@@ -29,8 +30,6 @@ type session struct {
 	worker *worker.Worker
 	driver gpu.Driver
 	lanes  []*lane
-	// began is when the lanes started.
-	began time.Time
 }
 
 // run returns why the session is over. Its tasks go on until end is called.
@@ -49,7 +48,6 @@ func (s *session) run(ctx context.Context) error {
 	}
 
 	var firstPass sync.WaitGroup
-	s.began = time.Now()
 	for index := range count {
 		s.lanes = append(s.lanes, newLane(s, index))
 	}
@@ -77,7 +75,7 @@ func (s *session) run(ctx context.Context) error {
 	s.every(ctx, m.config.ProbeInterval, s.checkCount)
 	s.every(ctx, 4*m.config.ProbeInterval, s.scout)
 
-	for sleep(ctx, m.config.ProbeInterval) {
+	for beat.Wait(ctx, m.config.ProbeInterval) {
 		if root, err := m.config.Mounts.FindDriver(); err != nil {
 			return err
 		} else if root != s.driver.Root {
@@ -120,7 +118,7 @@ func (m *Monitor) depth() gpu.Depth {
 // every runs check until it fails, which ends the session.
 func (s *session) every(ctx context.Context, interval time.Duration, check func(context.Context) error) {
 	s.tasks.Go(func() {
-		for sleep(ctx, interval) {
+		for beat.Wait(ctx, interval) {
 			if err := check(ctx); err != nil {
 				s.end(err)
 			}

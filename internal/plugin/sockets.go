@@ -16,6 +16,7 @@ import (
 	"k8s.io/klog/v2"
 	registerapi "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
+	"github.com/gpuward/gpuward/internal/beat"
 	"github.com/gpuward/gpuward/internal/control"
 	"github.com/gpuward/gpuward/pkg/api"
 )
@@ -84,10 +85,7 @@ func (p *plugin) serveSockets(ctx context.Context) error {
 			if p.sockets.broken.Swap(&err) == nil {
 				klog.FromContext(ctx).Error(err, "Cannot serve the sockets, and will try again")
 			}
-			select {
-			case <-ctx.Done():
-			case <-time.After(socketCheckInterval):
-			}
+			beat.Wait(ctx, socketCheckInterval)
 		}
 	}
 }
@@ -144,10 +142,8 @@ func watchFiles(ctx context.Context, paths ...string) error {
 			}
 			known[path] = info
 		}
-		select {
-		case <-ctx.Done():
+		if !beat.Wait(ctx, socketCheckInterval) {
 			return context.Cause(ctx)
-		case <-time.After(socketCheckInterval):
 		}
 	}
 }

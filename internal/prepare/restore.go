@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/beat"
 	"github.com/gpuward/gpuward/internal/cdi"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/state"
@@ -45,7 +46,7 @@ func (s *Service) restoreSpecs(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-snapshot.Changed:
-		case <-time.After(s.config.RestoreInterval):
+		case <-time.After(beat.Next(s.config.RestoreInterval)):
 		}
 	}
 }

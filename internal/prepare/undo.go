@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
+	"github.com/gpuward/gpuward/internal/beat"
 	"github.com/gpuward/gpuward/internal/checkpoint"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/pkg/api"
@@ -115,9 +115,9 @@ func (s *Service) undoLeftovers(ctx context.Context) {
 	if _, err := s.state.Settled(ctx); err != nil {
 		return
 	}
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
+	for more := true; more; more = beat.Wait(ctx, s.config.RestoreInterval) {
 		for _, uid := range s.uids() {
 			s.finishLeaving(ctx, uid)
 		}
-	}, s.config.RestoreInterval)
+	}
 }

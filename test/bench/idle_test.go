@@ -22,7 +22,12 @@ func (l *lab) measureIdle(b *testing.B) {
 	for _, p := range plugins {
 		connect(b, p.node).cycle(newClaims(p.node, 2*gpusPerNode))
 	}
-	time.Sleep(time.Second) // The last plugin's start is over.
+	// The server holds back the first objects of a new CRD for two seconds.
+	const quiet = 3 * time.Second
+	time.Sleep(quiet)
+	for _, p := range counted {
+		harness.Eventually(b, "the start is over", func() bool { return p.requests(time.Now().Add(-quiet), harness.Writes) == 0 })
+	}
 
 	before := map[column]usage{}
 	for _, p := range plugins {
