@@ -23,5 +23,7 @@ LABEL org.opencontainers.image.title=gpuward \
       org.opencontainers.image.version=$VERSION
 COPY --from=build /out/ /usr/bin/
 COPY LICENSE /usr/share/doc/gpuward/
+# On a node with two hundred cores, the Go runtime would otherwise take more memory than the plugin does.
+ENV GOMAXPROCS=4
 ENTRYPOINT ["gpuward"]
 CMD ["run"]

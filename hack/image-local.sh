@@ -29,7 +29,7 @@ with_tar() {
     -C "$programs" --transform 's,^[gn],./usr/bin/&,' gpuward nvidia-cdi-hook
   digest=$(sha256sum <"$work/layer.tar")
   cat >"$work/config.json" <<END
-{"os": "linux", "architecture": "$(go env GOHOSTARCH)", "config": {"Env": ["PATH=/usr/bin:/bin"]},
+{"os": "linux", "architecture": "$(go env GOHOSTARCH)", "config": {"Env": ["PATH=/usr/bin:/bin", "GOMAXPROCS=4"]},
  "rootfs": {"type": "layers", "diff_ids": ["sha256:${digest%% *}"]}}
 END
   echo "[{\"Config\": \"config.json\", \"RepoTags\": [\"$image\"], \"Layers\": [\"layer.tar\"]}]" >"$work/manifest.json"

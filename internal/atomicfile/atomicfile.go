@@ -3,7 +3,9 @@
 package atomicfile
 
 import (
+	"bytes"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -15,12 +17,24 @@ const tempPrefix = ".gpuward-tmp-"
 
 // Write replaces path with data. The result survives a kill, but power loss may tear it.
 func Write(path string, data []byte, perm fs.FileMode) error {
-	return write(path, data, perm, func(*os.File) error { return nil })
+	return write(path, bytes.NewReader(data), perm, noSync)
 }
+
+// Copy is like [Write] for the content of the file at source, which it never holds in memory.
+func Copy(path, source string, perm fs.FileMode) error {
+	f, err := os.Open(source)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return write(path, f, perm, noSync)
+}
+
+func noSync(*os.File) error { return nil }
 
 // WriteSynced is like [Write], and waits until the result would survive power loss.
 func WriteSynced(path string, data []byte, perm fs.FileMode) error {
-	if err := write(path, data, perm, (*os.File).Sync); err != nil {
+	if err := write(path, bytes.NewReader(data), perm, (*os.File).Sync); err != nil {
 		return err
 	}
 	dir, err := os.Open(filepath.Dir(path))
@@ -30,7 +44,7 @@ func WriteSynced(path string, data []byte, perm fs.FileMode) error {
 	return errors.Join(dir.Sync(), dir.Close())
 }
 
-func write(path string, data []byte, perm fs.FileMode, flush func(*os.File) error) error {
+func write(path string, content io.Reader, perm fs.FileMode, flush func(*os.File) error) error {
 	f, err := os.CreateTemp(filepath.Dir(path), tempPrefix)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = os.MkdirAll(filepath.Dir(path), 0o755); err == nil {
@@ -40,7 +54,7 @@ func write(path string, data []byte, perm fs.FileMode, flush func(*os.File) erro
 	if err != nil {
 		return err
 	}
-	_, err = f.Write(data)
+	_, err = io.Copy(f, content)
 	if err = errors.Join(err, f.Chmod(perm), flush(f), f.Close()); err == nil {
 		err = os.Rename(f.Name(), path)
 	}

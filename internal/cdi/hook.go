@@ -2,6 +2,8 @@ package cdi
 
 import (
 	"bytes"
+	"crypto/sha256"
+	"io"
 	"io/fs"
 	"os"
 	"os/exec"
@@ -27,18 +29,30 @@ func FindHook() (path string, found bool) {
 // installHook copies the hook, and returns the copy's identity. A container that starts meanwhile
 // runs either the old hook or the new one.
 func installHook(source, target string) (fs.FileInfo, error) {
-	content, err := os.ReadFile(source)
+	const mode = 0o755
+	want, err := digest(source)
 	if err != nil {
 		return nil, err
 	}
-	const mode = 0o755
 	if info, err := os.Stat(target); err == nil && info.Mode() == mode {
-		if old, err := os.ReadFile(target); err == nil && bytes.Equal(old, content) {
+		if have, err := digest(target); err == nil && bytes.Equal(have, want) {
 			return info, nil
 		}
 	}
-	if err := atomicfile.Write(target, content, mode); err != nil {
+	if err := atomicfile.Copy(target, source, mode); err != nil {
 		return nil, err
 	}
 	return os.Stat(target)
+}
+
+// digest reads the file in pieces, since the hook is as large as the plugin's whole heap.
+func digest(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	sum := sha256.New()
+	_, err = io.Copy(sum, f)
+	return sum.Sum(nil), err
 }

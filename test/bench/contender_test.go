@@ -77,7 +77,12 @@ func (l *lab) place(b *testing.B, c contender, machine sim.Config) *plugin {
 
 	p.node.UseDefaultIntervals()
 	maps.Copy(p.node.Env, c.env)
-	p.node.Env["NVIDIA_CDI_HOOK_PATH"] = l.cluster.Binary("nvidia-cdi-hook")
+	// As in its image, gpuward finds the hook beside it, and installs it. The peer is spared that.
+	hook := l.cluster.Binary("nvidia-cdi-hook")
+	if p.node.Env["NVIDIA_CDI_HOOK_PATH"] = hook; c.column == ours {
+		delete(p.node.Env, "NVIDIA_CDI_HOOK_PATH")
+		must(b, os.Symlink(hook, filepath.Join(p.dir, filepath.Base(hook))))
+	}
 	return p
 }
 
