@@ -27,6 +27,9 @@ import (
 const (
 	firstRetry = 200 * time.Millisecond
 	maxRetry   = 8 * time.Second
+	// maxShedRetry is the longest pause while the server answers that it has too much to do. The
+	// fleet's slices are waiting for the same server, and matter more.
+	maxShedRetry = time.Minute
 )
 
 // errNoCRD stands for a NotFound that is not about one object.
@@ -63,6 +66,8 @@ type Keeper struct {
 	failures uint
 	// lacking counts those of them that found the CRD or a right missing.
 	lacking uint
+	// shed counts those that an overloaded server turned away.
+	shed uint
 }
 
 // New returns a Keeper that has started nothing.
@@ -99,6 +104,9 @@ func (k *Keeper) Run(ctx context.Context) {
 		k.failures++
 		pause := apicall.Backoff(firstRetry, maxRetry, k.failures)
 		switch {
+		case apierrors.IsTooManyRequests(err):
+			k.shed++
+			pause = max(pause, apicall.Backoff(time.Second, maxShedRetry, k.shed))
 		case errors.Is(err, errNoCRD) || apierrors.IsForbidden(err):
 			// A server that is starting says so too, and the outage before that must not lengthen this pause.
 			k.lacking++
@@ -119,15 +127,15 @@ func (k *Keeper) Run(ctx context.Context) {
 	}
 }
 
-// follow lists the objects, and keeps them until something fails.
-func (k *Keeper) follow(ctx context.Context) error {
+// list reads the objects, and returns a watcher that goes on from there.
+func (k *Keeper) list(ctx context.Context) (*watcher, error) {
 	list, err := apicall.Do(ctx, "list GPU objects", func(ctx context.Context) (*v1alpha1.GPUList, error) {
 		return k.config.GPUs.List(ctx, k.listOptions())
 	})
 	if apierrors.IsNotFound(err) {
-		return errNoCRD
+		return nil, errNoCRD
 	} else if err != nil {
-		return err
+		return nil, err
 	}
 	k.owner = metav1.OwnerReference{}
 	objects := map[string]*v1alpha1.GPU{}
@@ -137,16 +145,30 @@ func (k *Keeper) follow(ctx context.Context) error {
 	k.mu.Lock()
 	k.objects = objects
 	k.mu.Unlock()
+	return &watcher{keeper: k, version: list.ResourceVersion}, nil
+}
 
-	w := &watcher{keeper: k, version: list.ResourceVersion}
+// follow lists the objects, and keeps them until something fails. A write that an overloaded server
+// turns away has changed nothing: only the writes pause, and holds still arrive.
+func (k *Keeper) follow(ctx context.Context) error {
+	w, err := k.list(ctx)
+	if err != nil {
+		return err
+	}
 	defer w.stop()
-	for {
+	for turnedAway := uint(0); ; {
 		// A hold must not wait for a slow first probe, but a status must: a restart changes nothing.
 		k.obeyAll(ctx)
 		snapshot := k.state.Snapshot()
-		if snapshot.Settled {
-			if err := k.sync(ctx, snapshot); err != nil {
+		if snapshot.Settled && w.paused == nil {
+			switch err := k.sync(ctx, snapshot); {
+			case apierrors.IsTooManyRequests(err):
+				turnedAway++
+				w.paused = time.After(apicall.Backoff(maxRetry/2, maxShedRetry, turnedAway))
+			case err != nil:
 				return err
+			default:
+				turnedAway = 0
 			}
 			k.markTried()
 		}
@@ -161,7 +183,7 @@ func (k *Keeper) recovered(ctx context.Context) {
 	if k.lacking > 0 || k.failures > 1 {
 		klog.FromContext(ctx).Info("GPU objects are in sync", "attempts", k.failures+1)
 	}
-	k.failures, k.lacking = 0, 0
+	k.failures, k.lacking, k.shed = 0, 0, 0
 }
 
 // set records what the server holds under a name. Nil is nothing.

@@ -38,9 +38,11 @@ type watcher struct {
 	// unproven fires once a request has lasted for provenAfter, and is then nil.
 	unproven <-chan time.Time
 	cancel   func()
+	// paused fires when writes may go on, and is then nil.
+	paused <-chan time.Time
 }
 
-// await returns when changed is closed, or an object may have changed.
+// await returns when changed is closed, a pause is over, or an object may have changed.
 func (w *watcher) await(ctx context.Context, changed <-chan struct{}) error {
 	if w.events == nil {
 		if err := w.start(ctx); err != nil {
@@ -52,6 +54,8 @@ func (w *watcher) await(ctx context.Context, changed <-chan struct{}) error {
 		return ctx.Err()
 	case <-changed:
 		time.Sleep(state.HeadStart)
+	case <-w.paused:
+		w.paused = nil
 	case <-w.unproven:
 		w.unproven = nil
 		w.keeper.recovered(ctx)

@@ -11,6 +11,7 @@ import (
 	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
 	"k8s.io/client-go/rest"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/inventory"
 	"github.com/gpuward/gpuward/internal/report"
 	"github.com/gpuward/gpuward/internal/rescue"
@@ -41,13 +42,16 @@ type operator struct {
 func (p *plugin) newOperator(kube *rest.Config) (*operator, error) {
 	kube = rest.CopyConfig(kube)
 	kube.QPS, kube.Burst = min(kube.QPS, operatorQPS), min(kube.Burst, operatorBurst)
-	gpus, err := v1alpha1.NewClient(kube)
+	// The services have backoffs of their own, but for the look-up of a claim's pods for an Event.
+	once := rest.CopyConfig(kube)
+	once.Wrap(apicall.WithoutRetries)
+	gpus, err := v1alpha1.NewClient(once)
 	if err != nil {
 		return nil, err
 	}
 	// Only the watch of GPU objects may last longer.
-	kube.Timeout = 10 * time.Second
-	core, err := coreclient.NewForConfig(kube)
+	kube.Timeout, once.Timeout = 10*time.Second, 10*time.Second
+	core, err := coreclient.NewForConfig(once)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +60,7 @@ func (p *plugin) newOperator(kube *rest.Config) (*operator, error) {
 		return nil, err
 	}
 
-	config, nodes := p.config, p.client.CoreV1().Nodes()
+	config, nodes := p.config, core.Nodes()
 	keeper := inventory.New(inventory.Config{
 		NodeName: config.NodeName, GPUs: gpus, Nodes: nodes, Obey: p.monitor.Obey, Recheck: 4 * config.ResyncInterval,
 	}, p.state)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -13,10 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/kubernetes"
-	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
-	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/util/connrotation"
 	"k8s.io/klog/v2"
 
 	"github.com/gpuward/gpuward/internal/cdi"
@@ -148,42 +144,21 @@ func newPlugin(logger klog.Logger, config Config, kube *rest.Config) (*plugin, e
 		SweepDelay:      config.SweepDelay,
 		OnDamagedFile:   p.metrics.CountDamagedFile,
 	}, p.state, cdi.New(logger, config.cdi(logger)))
-	if p.publisher, err = newPublisher(config, kube, p.state); err != nil {
+	clients, err := publish.NewClients(kube)
+	if err != nil {
 		return nil, fmt.Errorf("create the publisher's API client: %w", err)
 	}
-	p.metrics.WatchSlices(func() time.Duration { return p.publisher.Status().Lag() })
-	p.metrics.WatchClaims(config.NodeName, p.claims.Prepared)
-	return p, nil
-}
-
-// newPublisher gives the publisher its own connections and rate limit, so that it can drop the
-// former without failing a Prepare, and a fence never queues behind claims.
-func newPublisher(config Config, kube *rest.Config, devices *state.DeviceState) (*publish.Publisher, error) {
-	dialer := connrotation.NewDialer((&net.Dialer{Timeout: 30 * time.Second, KeepAlive: 30 * time.Second}).DialContext)
-	kube = rest.CopyConfig(kube)
-	kube.Dial = dialer.DialContext
-	httpClient, err := rest.HTTPClientFor(kube)
-	if err != nil {
-		return nil, err
-	}
-	resources, err := resourceclient.NewForConfigAndClient(kube, httpClient)
-	if err != nil {
-		return nil, err
-	}
-	core, err := coreclient.NewForConfigAndClient(kube, httpClient)
-	if err != nil {
-		return nil, err
-	}
-	return publish.New(publish.Config{
+	p.publisher = publish.New(publish.Config{
 		NodeName:       config.NodeName,
 		FenceMode:      config.FenceMode,
 		DynamicMIG:     config.Monitor.DynamicMIG,
 		Shares:         config.Shares,
 		ResyncInterval: config.ResyncInterval,
-		Slices:         resources.ResourceSlices(),
-		Nodes:          core.Nodes(),
-		Reconnect:      dialer.CloseAll,
-	}, devices), nil
+		Clients:        clients,
+	}, p.state)
+	p.metrics.WatchSlices(func() time.Duration { return p.publisher.Status().Lag() })
+	p.metrics.WatchClaims(config.NodeName, p.claims.Prepared)
+	return p, nil
 }
 
 func (c Config) cdi(logger klog.Logger) cdi.Config {

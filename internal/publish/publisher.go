@@ -17,9 +17,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
-	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
 	"k8s.io/klog/v2"
 
 	"github.com/gpuward/gpuward/internal/apicall"
@@ -55,11 +54,7 @@ type Config struct {
 	Shares     Shares
 	// ResyncInterval is how often the slices are read, in case the watch has gone silent.
 	ResyncInterval time.Duration
-
-	Slices resourceclient.ResourceSliceInterface
-	Nodes  coreclient.NodeInterface
-	// Reconnect drops the clients' connections. One that lost its packets is slow to notice.
-	Reconnect func()
+	Clients
 }
 
 // Publisher publishes one node's slices. It writes nothing while they are right.
@@ -72,11 +67,15 @@ type Publisher struct {
 
 	// stored is what the server held when it last told us, by name. It is nil if that is in doubt.
 	stored map[string]*resourceapi.ResourceSlice
+	// rereadAt is when to ask it again.
+	rereadAt time.Time
 	// lastVersions has the resource versions after our last write.
 	lastVersions map[string]string
 	owner        metav1.OwnerReference
 	watch        *sliceWatch
 	watches      sync.WaitGroup
+	// shortWatches counts the watches that have ended since one lasted.
+	shortWatches uint
 	support      support
 }
 
@@ -109,11 +108,13 @@ func New(config Config, devices *state.DeviceState) *Publisher {
 func (p *Publisher) Status() Status { return *p.status.Load() }
 
 // Read returns the Node and the slices that an earlier plugin left, which must not be changed. It
-// waits out an outage, and calls onFailure after each attempt that fails. If it is called at all, Run
-// must follow, and starts from this answer.
+// waits out an outage, and calls onFailure after each attempt that fails, but gives a busy server the
+// time of one request. If it is called at all, Run must follow, and starts from this answer.
 func (p *Publisher) Read(ctx context.Context, onFailure func()) (node *corev1.Node, left []resourceapi.ResourceSlice, err error) {
+	began := time.Now()
 	p.retry(ctx, func() error {
-		if node, left, err = p.read(ctx); err != nil {
+		node, left, err = p.read(ctx)
+		if err != nil && (!apierrors.IsTooManyRequests(err) || time.Since(began) > apicall.Timeout) {
 			onFailure()
 		}
 		return err
@@ -129,38 +130,29 @@ func (p *Publisher) Run(ctx context.Context) {
 	if _, err := p.state.Settled(ctx); err != nil {
 		return
 	}
-	// rereadAt is when to read the slices from the server again.
-	rereadAt := time.Now().Add(apicall.Jitter(p.config.ResyncInterval))
-	rereadWithin := func(d time.Duration) {
-		if at := time.Now().Add(d); at.Before(rereadAt) {
-			rereadAt = at
-		}
-	}
-	// shortWatches counts the watches in a row that ended soon after they began.
-	var shortWatches uint
 	for snapshot := p.publish(ctx); snapshot != nil; {
 		select {
 		case <-ctx.Done():
 			return
 		case <-snapshot.Changed:
 			snapshot = p.publish(ctx)
-		case <-time.After(time.Until(rereadAt)):
+		case <-time.After(time.Until(p.rereadAt)):
 			p.stored = nil
 			snapshot = p.publish(ctx)
-			rereadAt = time.Now().Add(apicall.Jitter(p.config.ResyncInterval))
 		case event, open := <-p.watch.events():
 			if !open {
-				if time.Since(p.watch.started) > maxRetry {
-					shortWatches = 0
-				}
-				p.stopWatch()
-				p.support.checked = time.Time{} // The server may come back with other feature gates.
-				shortWatches++
-				rereadWithin(apicall.Backoff(firstRetry, p.config.ResyncInterval, shortWatches))
+				p.watchEnded()
+				p.rereadWithin(apicall.Backoff(firstRetry, p.config.ResyncInterval, p.shortWatches))
 			} else if !p.knows(event) {
-				rereadWithin(foreignWritePause)
+				p.rereadWithin(foreignWritePause)
 			}
 		}
+	}
+}
+
+func (p *Publisher) rereadWithin(d time.Duration) {
+	if at := time.Now().Add(d); at.Before(p.rereadAt) {
+		p.rereadAt = at
 	}
 }
 
@@ -196,8 +188,14 @@ func (p *Publisher) retry(ctx context.Context, attempt func() error) (attempts u
 		if status.BehindSince.IsZero() {
 			status.BehindSince = began
 		}
-		p.stored, status.Err = nil, fmt.Errorf("attempt %d: %w", attempts, err)
+		status.Err = fmt.Errorf("attempt %d: %w", attempts, err)
 		p.status.Store(&status)
+		pause := apicall.Backoff(firstRetry, maxRetry, attempts)
+		if apierrors.IsTooManyRequests(err) {
+			pause = max(pause, apicall.Jitter(time.Second)) // The server has done nothing, and needs no more questions.
+		} else {
+			p.stored = nil
+		}
 		// One failure is an everyday conflict. Prepare refuses fenced devices whatever the slices say.
 		if attempts > 1 && bits.OnesCount(attempts) == 1 {
 			klog.FromContext(ctx).Error(err, "ResourceSlices are out of sync, and will be tried again", "attempts", attempts, "lag", status.Lag().Round(time.Millisecond))
@@ -205,7 +203,7 @@ func (p *Publisher) retry(ctx context.Context, attempt func() error) (attempts u
 		select {
 		case <-ctx.Done():
 			return attempts
-		case <-time.After(apicall.Backoff(firstRetry, maxRetry, attempts)):
+		case <-time.After(pause):
 		}
 	}
 }

@@ -13,11 +13,13 @@ import (
 	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
 	resourceclient "k8s.io/client-go/kubernetes/typed/resource/v1"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/publish"
 	"github.com/gpuward/gpuward/internal/state"
@@ -98,7 +100,7 @@ func start(t *testing.T, n *state.Node) (*server, *state.DeviceState, *publish.P
 	devices.Update(n)
 	p := publish.New(publish.Config{
 		NodeName: "node1", FenceMode: publish.Auto, ResyncInterval: 30 * time.Second,
-		Slices: s, Nodes: nodes{server: s}, Reconnect: func() {},
+		Clients: publish.Clients{Slices: s, Nodes: nodes{server: s}, Reconnect: func() {}},
 	}, devices)
 	go p.Run(logr.NewContext(t.Context(), logr.Discard()))
 	synctest.Wait()
@@ -169,4 +171,18 @@ func TestIdleNodeWritesNothingYetNoticesADeletionWithoutItsWatch(t *testing.T) {
 			}
 		})
 	})
+}
+
+func TestFirstReadGivesABusyServerTimeBeforeItCountsAsFailed(t *testing.T) {
+	for answer, patient := range map[error]bool{apierrors.NewTooManyRequestsError("busy"): true, errors.New("connection refused"): false} {
+		synctest.Test(t, func(t *testing.T) {
+			s, began := &server{outage: func(context.Context) error { return answer }}, time.Now()
+			p := publish.New(publish.Config{Clients: publish.Clients{Slices: s, Nodes: nodes{server: s}}}, state.New(state.Enforce))
+			ctx, failed := context.WithTimeout(logr.NewContext(t.Context(), logr.Discard()), time.Minute)
+			_, _, err := p.Read(ctx, failed)
+			if took := time.Since(began); !errors.Is(err, answer) || took > apicall.Timeout != patient || took == time.Minute {
+				t.Errorf("the read failed after %s with %v", took, err)
+			}
+		})
+	}
 }

@@ -42,7 +42,7 @@ func (p *Publisher) doubtsTaints(snapshot *state.Snapshot) bool {
 }
 
 // ask finds out in dry runs what the server keeps, and reports whether the answer is news.
-func (p *Publisher) ask(ctx context.Context) bool {
+func (p *Publisher) ask(ctx context.Context) (news bool, err error) {
 	try := func(device resourceapi.Device) (Features, error) {
 		trial := &Render(&state.Snapshot{}, p.config.NodeName, Features{})[0]
 		device.Name = "trial"
@@ -72,9 +72,9 @@ func (p *Publisher) ask(ctx context.Context) bool {
 	if err != nil {
 		// Doing without a feature is safe on any cluster, and the next sync asks again.
 		klog.FromContext(ctx).V(1).Info("Cannot tell which features the API server has", "err", err)
-		return false
+		return false, err
 	}
-	return p.learn(ctx, features)
+	return p.learn(ctx, features), nil
 }
 
 // keptIn returns f without the features whose fields were sent and not stored.

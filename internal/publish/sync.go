@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
@@ -32,15 +33,20 @@ func (p *Publisher) sync(ctx context.Context, snapshot *state.Snapshot) error {
 		}
 	}
 	if p.mustAsk() {
-		p.ask(ctx)
+		// A busy server will answer soon. Until then, a guess would take good devices out of the slices.
+		if _, err := p.ask(ctx); apierrors.IsTooManyRequests(err) && !p.support.known {
+			return err
+		}
 	}
 	err := p.write(ctx, snapshot)
 	for errors.Is(err, errDropped) { // Each round does without one more feature.
 		err = p.write(ctx, snapshot)
 	}
 	// A new fence is written first and our doubts are settled afterwards, so that it never waits.
-	if err == nil && p.doubtsTaints(snapshot) && p.ask(ctx) {
-		return p.write(ctx, snapshot)
+	if err == nil && p.doubtsTaints(snapshot) {
+		if news, _ := p.ask(ctx); news {
+			return p.write(ctx, snapshot)
+		}
 	}
 	return err
 }
@@ -61,9 +67,12 @@ func (p *Publisher) read(ctx context.Context) (*corev1.Node, []slice, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	p.stored = map[string]*slice{}
+	p.stored, p.rereadAt = map[string]*slice{}, time.Now().Add(apicall.Jitter(p.config.ResyncInterval))
 	for i := range list.Items {
 		p.stored[list.Items[i].Name] = &list.Items[i]
+	}
+	if p.watch != nil && p.watch.ended.Load() {
+		p.watchEnded()
 	}
 	// Changes that we did not make call for a new watch: the old one may have missed them.
 	if versions := p.versions(); p.watch == nil || !maps.Equal(versions, p.lastVersions) {
@@ -127,9 +136,9 @@ func (p *Publisher) match(count int) (have, obsolete []*slice) {
 }
 
 // plan gives the wanted slices their pool generation, and returns the positions of those that must
-// be written. The generation stays if one write makes the pool right. Any larger change takes a new
-// one, which the scheduler ignores until all of its slices are there.
-func plan(want []slice, have, obsolete []*slice) (outdated []int) {
+// be written, in order. The scheduler ignores a generation until all of its slices are there. So the
+// generation stays if one write makes the pool right, or if the last one completes it.
+func plan(want []slice, have, obsolete []*slice) []int {
 	var newest int64
 	for _, s := range slices.Concat(have, obsolete) {
 		if s != nil {
@@ -137,21 +146,24 @@ func plan(want []slice, have, obsolete []*slice) (outdated []int) {
 		}
 	}
 	renew := slices.ContainsFunc(obsolete, func(s *slice) bool { return s.Spec.Pool.Generation == newest })
+	var outdated, missing []int
 	for i, s := range have {
 		want[i].Spec.Pool.Generation = newest
-		if renew = renew || s == nil || s.Spec.Pool.Generation != newest; !renew && !same(&want[i], s) {
+		if s == nil || s.Spec.Pool.Generation != newest {
+			missing = append(missing, i)
+		} else if !same(&want[i], s) {
 			outdated = append(outdated, i)
+			renew = renew || s.Spec.Pool != want[i].Spec.Pool
 		}
 	}
-	if !renew && len(outdated) <= 1 {
-		return outdated
+	if !renew && len(missing) < len(want) && (len(missing) > 0 || len(outdated) <= 1) {
+		return append(outdated, missing...)
 	}
-	outdated = nil
+	all := make([]int, len(want))
 	for i := range want {
-		want[i].Spec.Pool.Generation = newest + 1
-		outdated = append(outdated, i)
+		want[i].Spec.Pool.Generation, all[i] = newest+1, i
 	}
-	return outdated
+	return all
 }
 
 func same(a, b *slice) bool {

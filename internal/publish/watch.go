@@ -2,6 +2,7 @@ package publish
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	resourceapi "k8s.io/api/resource/v1"
@@ -26,7 +27,8 @@ func (p *Publisher) listOptions() metav1.ListOptions {
 type sliceWatch struct {
 	started time.Time
 	cancel  context.CancelFunc
-	// received is closed when the watch ends.
+	// When the watch ends, ended is set and received is closed.
+	ended    atomic.Bool
 	received chan watch.Event
 }
 
@@ -44,6 +46,7 @@ func (p *Publisher) startWatch(ctx context.Context, resourceVersion string) {
 	p.watch = w
 	p.watches.Go(func() {
 		defer close(w.received)
+		defer w.ended.Store(true)
 		options := p.listOptions()
 		options.ResourceVersion = resourceVersion
 		watcher, err := p.config.Slices.Watch(ctx, options)
@@ -60,6 +63,16 @@ func (p *Publisher) startWatch(ctx context.Context, resourceVersion string) {
 			}
 		}
 	})
+}
+
+// watchEnded takes note of a watch that we did not stop.
+func (p *Publisher) watchEnded() {
+	if time.Since(p.watch.started) > maxRetry {
+		p.shortWatches = 0
+	}
+	p.shortWatches++
+	p.stopWatch()
+	p.support.checked = time.Time{} // The server may come back with other feature gates.
 }
 
 func (p *Publisher) stopWatch() {

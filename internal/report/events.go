@@ -45,7 +45,7 @@ type EventsConfig struct {
 }
 
 // Events records Events on GPU objects, the Node and pods. They are a courtesy: any that the rate
-// limit or the API server turns down are dropped, and the log has the same facts.
+// limit turns down, or the API server for long, are dropped, and the log has the same facts.
 type Events struct {
 	config  EventsConfig
 	state   *state.DeviceState
@@ -177,20 +177,4 @@ func podsOf(claim *resourceapi.ResourceClaim) []corev1.ObjectReference {
 
 func podReference(namespace, name string, uid types.UID) corev1.ObjectReference {
 	return corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: namespace, Name: name, UID: uid}
-}
-
-// eventSink says once that Events are forbidden. The broadcaster calls it from one goroutine.
-type eventSink struct {
-	record.EventSink
-	logger klog.Logger
-	warned bool
-}
-
-func (s *eventSink) Create(event *corev1.Event) (*corev1.Event, error) {
-	stored, err := s.EventSink.Create(event)
-	if apierrors.IsForbidden(err) && !apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) && !s.warned {
-		s.warned = true
-		s.logger.Info("Warning: Events cannot be recorded", "reason", err, "remedy", "let gpuward create and patch events")
-	}
-	return stored, err
 }

@@ -9,8 +9,8 @@ import (
 
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/util/connrotation"
 
+	"github.com/gpuward/gpuward/internal/apicall"
 	"github.com/gpuward/gpuward/internal/gpu"
 	"github.com/gpuward/gpuward/internal/health"
 	"github.com/gpuward/gpuward/internal/inventory"
@@ -41,21 +41,17 @@ func newFleetNode(name string, account *rest.Config) (*fleetNode, error) {
 	n := &fleetNode{name: name, meter: &meter{node: name}, devices: state.New(state.Enforce)}
 	n.change(n.discover)
 
-	slicesDialer := connrotation.NewDialer((&net.Dialer{}).DialContext)
 	config := rest.CopyConfig(account)
 	config.Wrap(n.meter.wrap)
-	config.Dial = slicesDialer.DialContext
-	slicesClient, err := kubernetes.NewForConfig(config)
+	clients, err := publish.NewClients(config)
 	if err != nil {
 		return nil, err
 	}
-	n.publisher = publish.New(publish.Config{
-		NodeName: name, FenceMode: publish.Auto, ResyncInterval: resyncInterval,
-		Slices: slicesClient.ResourceV1().ResourceSlices(), Nodes: slicesClient.CoreV1().Nodes(), Reconnect: slicesDialer.CloseAll,
-	}, n.devices)
+	n.publisher = publish.New(publish.Config{NodeName: name, FenceMode: publish.Auto, ResyncInterval: resyncInterval, Clients: clients}, n.devices)
 
 	// Clients share a connection if they share a transport, and a dialer keeps other nodes off it.
 	config.Dial = (&net.Dialer{}).DialContext
+	config.Wrap(apicall.WithoutRetries)
 	transport, err := rest.TransportFor(config)
 	if err != nil {
 		return nil, err
