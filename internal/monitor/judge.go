@@ -18,10 +18,11 @@ func (m *Monitor) receive(ctx context.Context, batch *health.Batch) {
 	observations := batch.Observations()
 	urgent := len(observations) == 0 || slices.ContainsFunc(observations, func(o health.Observation) bool { return !m.isAftershock(o) })
 	m.judge(ctx, batch)
+	m.unsaved = m.unsaved || !m.store.canReplay(observations)
 	switch {
 	case !urgent:
 		m.commitSoon()
-	case m.store.canReplay(observations):
+	case !m.unsaved:
 		m.update(ctx)
 		m.commitSoon()
 	default:
@@ -87,6 +88,7 @@ func (m *Monitor) noticeReboot(ctx context.Context) {
 func (m *Monitor) commit(ctx context.Context) {
 	m.tendAt = m.node.Tend(time.Now(), m.state.Mode())
 	m.store.save(ctx, &m.node, essentials)
+	m.unsaved = false
 	m.update(ctx)
 }
 

@@ -1,8 +1,8 @@
 // Package monitor finds the node's GPUs and judges their health.
 //
 // Four sources report observations on a [health.Channel]: NVML's events, NVML probes, the kernel
-// log and sysfs. One loop judges them, saves the result and passes it to [state.DeviceState]. That
-// loop alone touches the node's state, and it never calls NVML.
+// log and sysfs. One loop judges them, and gives the result to the health file and to
+// [state.DeviceState]. That loop alone touches the node's state, and it never calls NVML.
 package monitor
 
 import (
@@ -75,6 +75,8 @@ type Monitor struct {
 	node    state.Node
 	store   *store
 	journal journal
+	// unsaved is set while node may hold a verdict that a restart would not find again.
+	unsaved bool
 	// tendAt is when a commit is due, or a drill, a wait or the maintenance next runs out, or zero.
 	tendAt time.Time
 }

@@ -114,6 +114,21 @@ func TestXIDLoggedWhileThePluginWasDownFences(t *testing.T) {
 	r.wantUsable("gpu-0", "gpu-2")
 }
 
+func TestKernelLogVerdictThatWasNeverSavedOutlivesAKill(t *testing.T) {
+	r := startHealthRig(t, sim.Config{Driver: driverBefore565})
+	r.eventually("the place in the kernel log is saved", func() bool { return fileHas(stateFile(r.Node, "health.json"), `"kernelLogCursor"`) })
+	r.plugin.LimitFileSize(0)
+	r.ok(r.Machine.Emit(0, sim.XID{Code: 95, NoEvent: true}))
+	r.WaitFenced("gpu-0")
+	r.plugin.Kill()
+	if fileHas(stateFile(r.Node, "health.json"), `"code":95`) {
+		t.Fatal("the verdict was saved on a full disk")
+	}
+	r.rerun()
+	r.wantFenced("gpu-0", "XID 95")
+	r.record.NeverOffered("gpu-0")
+}
+
 func TestRepairedGPUIsNotCondemnedAgainByItsOldRecords(t *testing.T) {
 	t.Parallel()
 	for _, driver := range []string{sim.DefaultDriver, driverBefore565} {
