@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	// The waits on a set are short while GPUs are still being registered with it, and grow up to maxWait.
+	// Each wait on a set is one step longer than the last, up to maxWait. That is how late an event
+	// may be if its GPU was registered during a wait, which is mostly when the set is new.
 	waitStep = 500 * time.Millisecond
 	maxWait  = 5 * time.Second
 	// minPause and maxPause bound the pause after a wait that fails or returns at once.

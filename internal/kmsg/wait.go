@@ -7,13 +7,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/gpuward/gpuward/internal/beat"
 )
 
 const (
-	// maxWait bounds how long a change that rings no bell goes unseen, such as a new mount.
-	maxWait = 5 * time.Second
 	// pollInterval stands in for a bell that cannot be had.
 	pollInterval = 200 * time.Millisecond
 	// minWait lets the records of a storm gather, and keeps a bell that never stops from costing a core.
@@ -36,11 +32,12 @@ func newBell(path string, fd int, info fs.FileInfo) *os.File {
 	return os.NewFile(uintptr(fd), path)
 }
 
-// Wait returns when there may be more to read, or ctx ends.
-func (l *Log) Wait(ctx context.Context) {
+// Wait returns when there may be more to read, or ctx ends. Some changes ring no bell, such as a new
+// mount, so it also returns after limit.
+func (l *Log) Wait(ctx context.Context, limit time.Duration) {
 	start, least := time.Now(), minWait
 	// This fails without a bell, and for a device that cannot be waited for, such as /dev/null.
-	if err := l.bell.SetReadDeadline(start.Add(beat.Next(maxWait))); err != nil {
+	if err := l.bell.SetReadDeadline(start.Add(limit)); err != nil {
 		least = pollInterval
 	} else {
 		defer context.AfterFunc(ctx, func() { _ = l.bell.SetReadDeadline(start) })()

@@ -35,7 +35,7 @@ func openDevice(t *testing.T) (*Log, string) {
 }
 
 func TestWaitSleepsUntilARecordOrTheEndOfItsContext(t *testing.T) {
-	const quiet = 2 * pollInterval
+	const quiet, limit = 2 * pollInterval, 20 * time.Second
 	for name, create := range map[string]func(*testing.T) (*Log, string){"file": openFile, "FIFO": openFIFO, "device": openDevice} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -55,8 +55,8 @@ func TestWaitSleepsUntilARecordOrTheEndOfItsContext(t *testing.T) {
 			} {
 				start := time.Now()
 				time.AfterFunc(quiet, step.wake)
-				log.Wait(ctx)
-				if took := time.Since(start); took < quiet || took >= maxWait {
+				log.Wait(ctx, limit)
+				if took := time.Since(start); took < quiet || took >= limit {
 					t.Errorf("%s came after %v, and Wait returned after %v", step.name, quiet, took)
 				}
 				if got, err := drain(log); err != nil || !slices.Equal(got, step.want) {
@@ -69,7 +69,7 @@ func TestWaitSleepsUntilARecordOrTheEndOfItsContext(t *testing.T) {
 
 func TestWaitDoesNotSpinOnADeviceThatIsAlwaysReady(t *testing.T) {
 	log, start := open(t, os.DevNull), time.Now()
-	log.Wait(t.Context())
+	log.Wait(t.Context(), time.Second)
 	if took := time.Since(start); took < minWait {
 		t.Errorf("Wait returned after %v", took)
 	}

@@ -15,6 +15,9 @@ import (
 // detailNoXID marks a line that is judged as an XID and not counted as one, since the XID has a line of its own.
 const detailNoXID = "logged without an XID"
 
+// kernelLogRecheck is how often the log is read while nothing announces a record.
+const kernelLogRecheck = 5 * time.Second
+
 // kernelReader follows the kernel log. It runs in the plugin itself, so it works while NVML hangs.
 type kernelReader struct {
 	monitor *Monitor
@@ -29,7 +32,7 @@ func (k *kernelReader) run(ctx context.Context) {
 	defer k.close()
 	for ctx.Err() == nil {
 		if k.log != nil {
-			k.log.Wait(ctx)
+			k.log.Wait(ctx, beat.Next(kernelLogRecheck))
 		} else if k.failure != "" && !beat.Wait(ctx, k.monitor.config.ProbeInterval) {
 			return
 		}
