@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"testing"
 
@@ -45,5 +46,23 @@ func TestFailedWriteLeavesNothingBehind(t *testing.T) {
 	}
 	if entries, err := os.ReadDir(dir); err != nil || len(entries) != 1 {
 		t.Errorf("the directory has %v, error %v", entries, err)
+	}
+}
+
+func TestCopyDoesNotHoldTheFileInMemory(t *testing.T) {
+	content := bytes.Repeat([]byte("hook"), 2<<20)
+	source, target := filepath.Join(t.TempDir(), "source"), filepath.Join(t.TempDir(), "target")
+	if err := os.WriteFile(source, content, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	err := atomicfile.Copy(target, source, 0o755)
+	runtime.ReadMemStats(&after)
+	if allocated := after.TotalAlloc - before.TotalAlloc; err != nil || allocated > 1<<20 {
+		t.Errorf("allocated %d bytes, error %v", allocated, err)
+	}
+	if got, err := os.ReadFile(target); err != nil || !bytes.Equal(got, content) {
+		t.Errorf("the copy has %d bytes of %d, error %v", len(got), len(content), err)
 	}
 }

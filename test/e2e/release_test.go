@@ -27,6 +27,13 @@ func TestImageKnowsItsVersion(t *testing.T) {
 	}
 }
 
+func TestImageLimitsTheCoresThatTheRuntimeUses(t *testing.T) {
+	n := healthyNode(t)
+	if env := n.run("kubectl", "exec", "--namespace", release, n.awaitPlugin().Name, "--", "env"); !strings.Contains(env, "GOMAXPROCS=4") {
+		t.Errorf("the plugin's environment is:\n%s", env)
+	}
+}
+
 func TestMistypedValueFailsWithItsName(t *testing.T) {
 	n := connect(t)
 	if _, err := n.try("helm", installArgs("--set", "health.fenceMod=taint")...); err == nil || !strings.Contains(err.Error(), "'fenceMod'") {
