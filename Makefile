@@ -10,6 +10,8 @@ BIN_DIR := bin
 GO_LDFLAGS = -X github.com/gpuward/gpuward/internal/version.stamp=$(VERSION) -extldflags=-Wl,-z,lazy
 # gRPC's debug pages call methods by reflection, and with them the linker keeps every method: a third of the binary.
 GO_TAGS = grpcnotrace
+# go-nvml binds the deprecated functions of NVML too, and the compiler would warn of each.
+export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 # The integration tests use the programs in bin/, and are never cached, as Go cannot see what those depend on.
 INTEGRATION_TEST = GPUWARD_BIN_DIR="$$(realpath "$(BIN_DIR)")" go test -count=1

@@ -103,8 +103,7 @@ trap finish EXIT
 
 heading "Start Kubernetes $K8S on a node with eight simulated H100s"
 tell "Building gpuward and the simulator (about two minutes, the first time)."
-# A first build warns of every deprecated function in NVML's header.
-output=$(make --silent build 2>&1) || die "the build failed:"$'\n'"$output"
+make --silent build
 if $kubelet; then install_with_helm; else start_as_process; fi
 
 gpus_are_published
