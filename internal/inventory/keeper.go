@@ -95,8 +95,19 @@ func (k *Keeper) Reference(ctx context.Context, g state.GPU) (name string, uid t
 // Run keeps the objects until ctx ends, and leaves them in place. No failure ends it.
 func (k *Keeper) Run(ctx context.Context) {
 	logger := klog.FromContext(ctx)
+	var w *watcher
 	for {
-		err := k.follow(ctx)
+		var err error
+		if w == nil {
+			w, err = k.list(ctx)
+		}
+		if err == nil {
+			err = k.follow(ctx, w)
+		}
+		// A watch that was turned away can still go on from the last list, which costs the server most.
+		if !apierrors.IsTooManyRequests(err) {
+			w = nil
+		}
 		k.markTried()
 		if ctx.Err() != nil {
 			return
@@ -148,13 +159,9 @@ func (k *Keeper) list(ctx context.Context) (*watcher, error) {
 	return &watcher{keeper: k, version: list.ResourceVersion}, nil
 }
 
-// follow lists the objects, and keeps them until something fails. A write that an overloaded server
-// turns away has changed nothing: only the writes pause, and holds still arrive.
-func (k *Keeper) follow(ctx context.Context) error {
-	w, err := k.list(ctx)
-	if err != nil {
-		return err
-	}
+// follow keeps the objects until something fails. A write that an overloaded server turns away has
+// changed nothing: only the writes pause, and holds still arrive.
+func (k *Keeper) follow(ctx context.Context, w *watcher) error {
 	defer w.stop()
 	for turnedAway := uint(0); ; {
 		// A hold must not wait for a slow first probe, but a status must: a restart changes nothing.

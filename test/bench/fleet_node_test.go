@@ -111,7 +111,8 @@ func (n *fleetNode) breakGPU(slot int) {
 	})
 }
 
-// slicesInSync and objectsInSync are the node's own word. The keeper watches only while the objects are right.
+// slicesInSync is the node's own word.
+func (n *fleetNode) slicesInSync() bool { return n.publisher.Status().BehindSince.IsZero() }
 
-func (n *fleetNode) slicesInSync() bool  { return n.publisher.Status().BehindSince.IsZero() }
-func (n *fleetNode) objectsInSync() bool { return n.meter.watching(v1alpha1.Resource) > 0 }
+// watchesObjects is true only once the keeper has tried to write them.
+func (n *fleetNode) watchesObjects() bool { return n.meter.watching(v1alpha1.Resource) > 0 }

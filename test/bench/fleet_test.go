@@ -3,6 +3,7 @@ package bench
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -117,7 +118,7 @@ func (f *fleet) grow(size int) {
 			for _, service := range n.services {
 				f.services.Go(func() { service(f.ctx) })
 			}
-			err := f.await(n.name+" has started", func() bool { return n.slicesInSync() && n.objectsInSync() && n.meter.watching("") > 1 })
+			err := f.await(n.name+" has started", func() bool { return n.slicesInSync() && n.watchesObjects() && n.meter.watching("") > 1 })
 			starts[i] = n.meter.between(time.Time{}, time.Now())
 			return err
 		})
@@ -184,22 +185,29 @@ func (f *fleet) outage() {
 	began := time.Now()
 	f.breakGPUs(f.nodes)
 	time.Sleep(length)
-	if slices.ContainsFunc(f.nodes, func(n *fleetNode) bool { return n.slicesInSync() || n.objectsInSync() }) {
+	if slices.ContainsFunc(f.nodes, func(n *fleetNode) bool { return n.slicesInSync() || n.watchesObjects() }) {
 		f.b.Fatal("a node claims to be in sync with a server that is down")
 	}
 
 	var slicesAt, objectsAt time.Time
 	var converging errgroup.Group
-	for at, inSync := range map[*time.Time]func(*fleetNode) bool{&slicesAt: (*fleetNode).slicesInSync, &objectsAt: (*fleetNode).objectsInSync} {
-		converging.Go(func() error {
-			behind := slices.Clone(f.nodes)
-			defer func() { *at = time.Now() }()
-			return f.await("the fleet has converged", func() bool {
-				behind = slices.DeleteFunc(behind, inSync)
-				return len(behind) == 0
-			})
-		})
-	}
+	converging.Go(func() error {
+		defer func() { slicesAt = time.Now() }()
+		return f.awaitAll("all slices are right", (*fleetNode).slicesInSync)
+	})
+	gpus := f.cluster.GPUs(f.b)
+	converging.Go(func() error {
+		defer func() { objectsAt = time.Now() }()
+		return errors.Join(f.awaitAll("all nodes watch their objects", (*fleetNode).watchesObjects), f.await("all objects are right", func() bool {
+			// Only the server knows, and this list must not become its main work.
+			list, err := gpus.List(f.ctx, metav1.ListOptions{FieldSelector: "status.health=" + string(v1alpha1.Unhealthy)})
+			if err == nil && len(list.Items) == f.broken {
+				return true
+			}
+			time.Sleep(2 * time.Second)
+			return false
+		}))
+	})
 	f.cluster.Start(f.b, "kube-apiserver")
 	must(f.b, converging.Wait())
 
@@ -261,6 +269,15 @@ func (f *fleet) requests(from, to time.Time) (all []request) {
 		all = append(all, n.meter.between(from, to)...)
 	}
 	return all
+}
+
+// awaitAll waits until the condition has held for each node.
+func (f *fleet) awaitAll(description string, condition func(*fleetNode) bool) error {
+	behind := slices.Clone(f.nodes)
+	return f.await(description, func() bool {
+		behind = slices.DeleteFunc(behind, condition)
+		return len(behind) == 0
+	})
 }
 
 // await may be called from any goroutine.
