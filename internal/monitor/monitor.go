@@ -205,12 +205,10 @@ func (m *Monitor) Inherit(ctx context.Context, subject health.Subject, xid int) 
 	m.prompt(subject.Address)
 }
 
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
+// sleep returns after d, or when ctx ends.
+func sleep(ctx context.Context, d time.Duration) {
 	select {
 	case <-ctx.Done():
-		return false
 	case <-time.After(d):
-		return true
 	}
 }
