@@ -23,11 +23,7 @@ func newMaintenanceCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			summary := "No maintenance is in progress."
-			if !reply.Until.IsZero() {
-				summary = fmt.Sprintf("NVML is closed until %s. GPUs can be reset now.", reply.Until.Local().Format(time.RFC3339))
-			}
-			if _, err := fmt.Fprintf(cmd.OutOrStdout(), "%s\n\n", summary); err != nil {
+			if _, err := fmt.Fprintf(cmd.OutOrStdout(), "%s\n\n", outcome(verb, reply)); err != nil {
 				return err
 			}
 			return printGPUs(cmd.OutOrStdout(), reply.GPUs)
@@ -87,4 +83,18 @@ once they pass a probe, their faults that need a reset are cleared.`,
 		})
 	o.addTo(cmd, o.stateFlags)
 	return cmd
+}
+
+// outcome says in one line where a request that succeeded has left the node.
+func outcome(verb control.Verb, reply control.Reply) string {
+	switch {
+	case verb == control.Forget:
+		return "Forgotten. These GPUs remain."
+	case !reply.Until.IsZero():
+		return fmt.Sprintf("NVML is closed until %s. GPUs can be reset now.", reply.Until.Local().Format(time.RFC3339))
+	case verb == control.End:
+		return "The maintenance is over."
+	default:
+		return "No maintenance is in progress."
+	}
 }

@@ -3,6 +3,7 @@ package integration
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
@@ -155,7 +156,10 @@ func TestCardsKeepTheirNamesAtNewAddressesAndARemovedOneCanBeForgotten(t *testin
 		t.Error("a GPU that is there was forgotten")
 	}
 	noError(t, node.Machine.Remove(1))
-	harness.Eventually(t, "the GPU can be forgotten", func() bool { return node.Run("maintenance", "forget", "gpu-1").ExitCode == 0 })
+	harness.Eventually(t, "the GPU can be forgotten", func() bool {
+		result := node.Run("maintenance", "forget", "gpu-1")
+		return result.ExitCode == 0 && strings.HasPrefix(result.Stdout, "Forgotten")
+	})
 	harness.Eventually(t, "nothing is reported missing", unhealthy(0))
 	waitOfferedExactly(t, node, "gpu-0")
 }

@@ -44,7 +44,7 @@ func TestMaintenanceLetsAGPUBeResetWhileClaimsAreServed(t *testing.T) {
 				r.wantText("inspect's table", r.MustRun("inspect"), "maintenance")
 			})
 			r.ok(r.Machine.Reset(0))
-			r.wantText("the answer", r.MustRun("maintenance", "end"), "No maintenance")
+			r.wantText("the answer", r.MustRun("maintenance", "end"), "The maintenance is over")
 
 			r.WaitHealth(api.HealthHealthy, r.gpus...)
 			r.wantUsable("gpu-0")
