@@ -2,6 +2,7 @@ package integration
 
 import (
 	"debug/elf"
+	"slices"
 	"strings"
 	"testing"
 
@@ -18,10 +19,7 @@ func TestBinaryHasNoMethodsThatItNeverCalls(t *testing.T) {
 	symbols, err := binary.Symbols()
 	noError(t, err)
 	for method, want := range map[string]bool{"(*DeviceState).Snapshot": true, "(*deployments).UpdateScale": false} {
-		got := false
-		for _, symbol := range symbols {
-			got = got || strings.HasSuffix(symbol.Name, method)
-		}
+		got := slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return strings.HasSuffix(s.Name, method) })
 		if got != want {
 			t.Errorf("the binary has %s: %t, want %t; -ldflags=-dumpdep marks the cause <ReflectMethod>", method, got, want)
 		}

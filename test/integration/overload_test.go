@@ -7,8 +7,6 @@ import (
 	"testing"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"github.com/gpuward/gpuward/pkg/api/v1alpha1"
 	"github.com/gpuward/gpuward/test/harness"
 	"github.com/gpuward/gpuward/test/sim"
@@ -33,10 +31,7 @@ func TestOverloadedServerIsAskedLessAndNothingIsLost(t *testing.T) {
 	}
 
 	stream := node.WatchHealth()
-	object := node.GPUObjects()["gpu-1"]
-	object.Spec.Holds = []v1alpha1.Hold{verdictHold()}
-	_, err := node.Cluster().GPUs(t).Update(t.Context(), object, metav1.UpdateOptions{})
-	noError(t, err)
+	node.EditGPU("gpu-1", addHold(verdictHold()))
 	stream.Wait(harness.StreamUnhealthy, "gpu-1")
 
 	node.Proxy.Heal()
